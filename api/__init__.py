@@ -1,0 +1,1 @@
+"""The HTTP side: requests become jobs, and token logs become replies."""

@@ -1,0 +1,97 @@
+"""What the dialects share."""
+
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, ClassVar, NamedTuple, Protocol
+
+from msgspec import Struct
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from api.errors import ApiError, invalid
+from api.model import Model
+from common.generation import Request, Token
+
+Json = dict[str, Any]
+Payload = Json | str  # of a server-sent event; a string is sent as it is
+
+SEEDS = 2**64
+MAX_STOP_CHARACTERS = 1024
+
+Count = Annotated[int, Field(ge=0, lt=2**32)]
+PositiveCount = Annotated[int, Field(ge=1, lt=2**32)]
+Positive = Annotated[float, Field(gt=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class Stream(Protocol):
+    """A fold from a job's log to events. It depends on nothing else, so any API can rebuild any stream."""
+
+    def push(self, sequence: int, token: Token) -> Iterable[Payload]: ...
+
+    def fail(self, error: ApiError) -> Iterable[Payload]: ...
+
+
+class Dialect(Struct, frozen=True, tag_field="dialect"):
+    """How to answer a job. It is stored with the job."""
+
+    def result(self, job_id: str, sequences: Sequence[Sequence[Token]]) -> Json | list[Json]:
+        raise AssertionError("each dialect has its own")
+
+    def stream(self, job_id: str) -> Stream:
+        raise AssertionError("each dialect has its own")
+
+    def text(self, tokens: Sequence[Token]) -> str:
+        """What a sequence has shown so far."""
+        return "".join(token.text for token in tokens if not token.special)
+
+
+class Order(NamedTuple):
+    requests: list[Request]
+    dialect: Dialect
+
+
+class Fields(BaseModel):
+    """Part of a body. Unknown fields are ignored, as in TGI, and null means the default."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
+    """Fields that would change the answer, so they are refused unless they have one of these values."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _prepare(cls, data: object) -> object:
+        if not isinstance(data, dict):
+            return data
+        given = {name: value for name, value in data.items() if value is not None}
+        for name, harmless in cls.unsupported.items():
+            if name in given and given[name] not in harmless:
+                raise ValueError(f"`{name}` is not supported")
+        return given
+
+
+class Body(Fields, ABC):
+    """A request to generate."""
+
+    @abstractmethod
+    def translate(self, model: Model) -> Order:
+        """Tokenize and check. Slow for a long prompt, so not for the event loop."""
+
+
+def draw_seed(seed: int | None) -> int:
+    return secrets.randbelow(SEEDS) if seed is None else seed % SEEDS
+
+
+def check_stops(stops: Sequence[str], model: Model) -> tuple[str, ...]:
+    if len(stops) > (limit := model.settings.max_stop_sequences):
+        raise invalid(f"`stop` supports up to {limit} stop sequences. Given: {len(stops)}")
+    if any(len(stop) > MAX_STOP_CHARACTERS for stop in stops):
+        raise invalid(f"`stop` sequences may have up to {MAX_STOP_CHARACTERS} characters")
+    return tuple(stops)
+
+
+def check_alternatives(count: int, model: Model, field: str) -> int:
+    if count > (limit := model.settings.max_top_n_tokens):
+        raise invalid(f"`{field}` must be <= {limit}. Given: {count}")
+    return count

@@ -1,0 +1,29 @@
+"""Keeps stop strings out of a reply, as OpenAI's API does."""
+
+from collections.abc import Sequence
+
+from common.generation import Token
+
+
+class HoldBack:
+    """Withholds text for as long as it could be the start of a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+
+    def push(self, token: Token) -> str:
+        """The text that is now safe to show."""
+        text = self._held if token.special else self._held + token.text
+        if token.finish:  # the worker has cut the text off just after the stop string
+            return text.removesuffix(token.finish.stop or "")
+        safe = min((_first_possible_start(text, stop) for stop in self._stops), default=len(text))
+        self._held = text[safe:]
+        return text[:safe]
+
+
+def _first_possible_start(text: str, stop: str) -> int:
+    start = text.find(stop[0])
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return len(text) if start < 0 else start

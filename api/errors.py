@@ -1,0 +1,66 @@
+"""Every way that a request can fail, as TGI's `{error, error_type}`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from common.errors import ErrorType
+
+STATUSES = {
+    ErrorType.VALIDATION: 422,
+    ErrorType.TEMPLATE: 422,
+    ErrorType.NOT_FOUND: 404,
+    ErrorType.CANCELLED: 410,
+    ErrorType.GENERATION: 424,
+    ErrorType.OVERLOADED: 429,
+    ErrorType.INCOMPLETE: 500,
+    ErrorType.UNAVAILABLE: 503,
+    ErrorType.HEALTHCHECK: 503,
+}
+MAX_PROBLEMS = 3
+
+
+class ApiError(Exception):
+    def __init__(self, error_type: ErrorType, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.error_type = error_type
+        self.message = message
+        self.status = status or STATUSES[error_type]
+
+    @property
+    def body(self) -> dict[str, str]:
+        return {"error": self.message, "error_type": self.error_type}
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"retry-after": "1"} if self.status in (429, 503) else {}
+
+
+def invalid(message: str, status: int | None = None) -> ApiError:
+    """Callers match on the prefix."""
+    return ApiError(ErrorType.VALIDATION, f"Input validation error: {message}", status)
+
+
+def overloaded() -> ApiError:
+    return ApiError(ErrorType.OVERLOADED, "Model is overloaded")
+
+
+def redis_unavailable() -> ApiError:
+    return ApiError(ErrorType.UNAVAILABLE, "The queue is unavailable: Redis is down or out of memory")
+
+
+def from_problems(problems: Sequence[Mapping[str, Any]]) -> ApiError:
+    """Name the fields that pydantic found fault with."""
+    return invalid("; ".join(list(dict.fromkeys(map(_describe, problems)))[:MAX_PROBLEMS]))
+
+
+def _describe(problem: Mapping[str, Any]) -> str:
+    # The path starts with `body` or `query`, and has a step in angle brackets wherever it enters a union.
+    path = ".".join(str(step) for step in problem["loc"][1:] if not str(step).startswith("<"))
+    message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "missing":
+        message = "is required"
+    elif problem["type"] in ("model_type", "model_attributes_type"):
+        message = "should be an object"
+    elif message.startswith("`"):
+        return str(message)
+    return f"{f'`{path}`' if path else 'the body'} {message.removeprefix('Input ').removeprefix('List ')}"

@@ -1,0 +1,121 @@
+"""One reader's view of a job's log. Pub/sub is the fast way, and the log is the truth."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import AsyncIterator
+
+from redis.exceptions import RedisError
+
+from api.errors import redis_unavailable
+from common.errors import ErrorType
+from common.queue.connection import RETRY_S
+from common.queue.jobs import Jobs
+from common.queue.messages import WATCH_S, Aborted, Event, Status, decode_event
+
+MAILBOX_MESSAGES = 1024  # a reader that falls further behind catches up from the log
+SILENCE_S = 5.0
+LOST = Aborted(ErrorType.INCOMPLETE, "The job is no longer in Redis: it was erased, or Redis lost its data")
+
+
+class Feed:
+    """Gives each event once and in order, whatever the subscription drops or repeats."""
+
+    def __init__(self, jobs: Jobs, job_id: str, num_sequences: int, *, is_new: bool, patience_s: float | None) -> None:
+        """A new job has no log to catch up on. One that no worker holds for `patience_s` is failed."""
+        self.jobs = jobs
+        self.job_id = job_id
+        self.subscribed = asyncio.Event()
+        self.ended = False
+        self._patience_s = patience_s
+        self._mailbox: deque[bytes] = deque(maxlen=MAILBOX_MESSAGES)
+        self._stirred = asyncio.Event()
+        self._behind = not is_new
+        self._num_read = 0  # of the log's events
+        self._next_positions = [0] * num_sequences
+        self._num_open = num_sequences
+        self._rewind = False
+        self._held_at = self._heard_at = time.monotonic()
+
+    def on_subscribed(self) -> None:
+        if self.subscribed.is_set():
+            # Redis may have restarted without the end of its log, which will be written again.
+            self._behind = self._rewind = True
+        self.subscribed.set()
+        self._stirred.set()
+
+    def on_message(self, data: bytes) -> None:
+        self._mailbox.append(data)
+        self._stirred.set()
+
+    async def batches(self) -> AsyncIterator[list[Event]]:
+        """Up to the job's last event. An empty batch says that all has been quiet for a while."""
+        while not self.ended:
+            quiet = not (self._behind or self._mailbox or await self._wait())
+            events = self._from_mailbox()
+            if (self._behind or quiet) and not self.ended:
+                events += await self._from_log()
+            events = [event for event in events if self._is_news(event)]
+            if events:
+                self._held_at = self._heard_at = time.monotonic()
+            if events or quiet:
+                yield events
+
+    async def _wait(self) -> bool:
+        self._stirred.clear()
+        try:
+            async with asyncio.timeout(min(SILENCE_S, self._patience_s or SILENCE_S)):
+                return await self._stirred.wait()
+        except TimeoutError:
+            return False
+
+    def _from_mailbox(self) -> list[Event]:
+        events = []
+        while self._mailbox:
+            digits, _, record = self._mailbox.popleft().partition(b" ")
+            if int(digits) == self._num_read + 1 and not self._rewind:
+                self._num_read += 1
+                events.append(decode_event(record))
+            elif int(digits) > self._num_read:
+                self._behind = True
+        return events
+
+    async def _from_log(self) -> list[Event]:
+        if self._rewind:
+            self._num_read = 0
+        self._behind = self._rewind = False
+        try:
+            state = await self.jobs.read(self.job_id, self._num_read)
+            if state and not state.events and self._patience_s:
+                await self._check_on(state.worker if state.status is Status.RUNNING else None, self._patience_s)
+        except RedisError:
+            if time.monotonic() - self._heard_at > WATCH_S:
+                return [Aborted(ErrorType.UNAVAILABLE, redis_unavailable().message)]
+            await asyncio.sleep(RETRY_S)
+            return []
+        self._heard_at = time.monotonic()
+        if state is None:
+            return [LOST]
+        self._num_read += len(state.events)
+        return state.events
+
+    async def _check_on(self, worker_id: str | None, patience_s: float) -> None:
+        if worker_id and any(worker.id == worker_id for worker in await self.jobs.workers()):
+            self._held_at = time.monotonic()
+        elif time.monotonic() - self._held_at >= patience_s:
+            why = Aborted(ErrorType.UNAVAILABLE, f"No worker took the request within {patience_s:g} s")
+            await self.jobs.abort(self.job_id, Status.FAILED, why)
+
+    def _is_news(self, event: Event) -> bool:
+        if self.ended:
+            return False
+        if isinstance(event, Aborted):
+            self.ended = True
+            return True
+        if event.token.position != self._next_positions[event.sequence]:
+            return False
+        self._next_positions[event.sequence] += 1
+        if event.token.finish:
+            self._num_open -= 1
+            self.ended = not self._num_open
+        return True

@@ -1,0 +1,1 @@
+"""The routes. They hold no logic of their own beyond HTTP."""

@@ -1,0 +1,90 @@
+"""Flags, variables and their reference page, all derived from the settings classes."""
+
+import argparse
+import typing
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, NoReturn, TypeVar
+
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from common.errors import StartupError
+from common.settings import Settings
+
+S = TypeVar("S", bound=Settings)
+
+SHORT_FLAGS = {"port": ["-p"], "graceful_termination_timeout": ["-g"]}
+
+
+class Parser(argparse.ArgumentParser):
+    """Tells a mistake in one line."""
+
+    def error(self, message: str) -> NoReturn:
+        raise StartupError(f"{message}: see `{self.prog} --help`")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def add_flags(parser: argparse.ArgumentParser, settings: type[Settings]) -> None:
+    for title, fields in _groups(settings):
+        group = parser.add_argument_group(title)
+        for name, field in fields.items():
+            default = f" [{_default(field)}]" if _default(field) else ""
+            group.add_argument(
+                flag(name),
+                *SHORT_FLAGS.get(name, []),
+                default=argparse.SUPPRESS,
+                metavar="|".join(_choices(field.annotation)) or name.rpartition("_")[2].upper(),
+                help=f"{field.description}{default}",
+            )
+
+
+def read_settings(settings: type[S], flags: Mapping[str, Any]) -> S:
+    """A flag wins over its variable."""
+    try:
+        return settings(**flags)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        message = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        if not problem["loc"]:
+            raise StartupError(message) from error
+        name = str(problem["loc"][0])
+        source = f"{flag(name)} " if name in flags else f"the variable {name.upper()}="
+        raise StartupError(f"{source}{problem['input']} is wrong: {message}") from error
+
+
+def as_variables(settings: Settings) -> dict[str, str]:
+    """For a child process: unlike flags, these do not show a password to every user of the machine."""
+    return {name.upper(): "" if value is None else str(value) for name, value in settings}
+
+
+def reference_tables(settings: type[Settings]) -> str:
+    lines = []
+    for title, fields in _groups(settings):
+        lines += [f"## {title}", "", "| Flag | Default | Meaning |", "|---|---|---|"]
+        for name, field in fields.items():
+            choices = ", ".join(f"`{choice}`" for choice in _choices(field.annotation))
+            meaning = f"{choices}. {field.description}" if choices else field.description
+            lines.append(f"| `{flag(name)}` | {_default(field)} | {meaning} |")
+        lines.append("")
+    return "\n".join(lines)
+
+
+def _groups(settings: type[Settings]) -> Iterator[tuple[str, dict[str, FieldInfo]]]:
+    """Each class's own fields, under its docstring."""
+    for cls in reversed(settings.__mro__):
+        if issubclass(cls, Settings):
+            names = [name for name in cls.__annotations__ if name in cls.model_fields]
+            yield str(cls.__doc__), {name: cls.model_fields[name] for name in names}
+
+
+def _choices(annotation: Any) -> list[str]:
+    if typing.get_origin(annotation) is Literal:
+        return list(typing.get_args(annotation))
+    return [choice for part in typing.get_args(annotation) for choice in _choices(part)]
+
+
+def _default(field: FieldInfo) -> str:
+    return "" if field.default is None or field.default_factory else str(field.default)

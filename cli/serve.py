@@ -1,0 +1,101 @@
+"""`tokenmill serve`: every role on one machine."""
+
+import asyncio
+import http.client
+import json
+import logging
+import os
+import shlex
+import subprocess
+import sys
+from contextlib import ExitStack, closing
+
+from cli.flags import as_variables
+from cli.private_redis import private_redis
+from cli.processes import TOKENMILL, Family
+from cli.supervisor import Supervisor
+from common.checkpoint import Checkpoint
+from common.listening import bind, local_host, url_of
+from common.queue.connection import connect
+from common.resources import usable_cores
+from common.settings import ServeSettings
+
+log = logging.getLogger(__name__)
+
+
+def run_serve(settings: ServeSettings) -> None:
+    bind(settings.hostname, settings.port).close()  # the quick checks come before a long download
+    with ExitStack() as stack:
+        redis = None if settings.redis_url else stack.enter_context(private_redis(settings.data_dir))
+        if not redis:
+            asyncio.run(_check_redis(settings.redis_url))
+        checkpoint = Checkpoint.find(settings.model_id, settings.revision)
+        checkpoint.fetch_weights()
+
+        supervisor = stack.enter_context(
+            Supervisor(stack.enter_context(Family()), settings.graceful_termination_timeout)
+        )
+        if redis:
+            supervisor.start("Redis", redis.command, log_file=redis.log)
+            supervisor.watch_until(redis.is_ready)
+            asyncio.run(_check_redis(redis.url))
+        # Children get the commit, so that they agree even if the branch moves.
+        settings = settings.model_copy(
+            update={"revision": checkpoint.commit, "redis_url": redis.url if redis else settings.redis_url}
+        )
+        workers = [
+            supervisor.start(f"Worker {index + 1}", [*TOKENMILL, "worker"], as_variables(share))
+            for index, share in enumerate(divide(settings, _count_gpus(settings)))
+        ]
+        supervisor.start("The API", [*TOKENMILL, "api"], as_variables(settings))
+
+        supervisor.watch_until(lambda: {worker.process.pid for worker in workers} <= _listed_pids(settings))
+        print(_ready_message(settings), flush=True)
+        supervisor.watch()
+
+
+def divide(settings: ServeSettings, num_gpus: int) -> list[ServeSettings]:
+    """Each worker's share of the threads, the GPUs and the memory."""
+    count, threads = settings.workers, settings.threads or usable_cores()
+    shares = []
+    for index in range(count):
+        device = f"cuda:{index % num_gpus}" if num_gpus else settings.device or "cpu"
+        neighbours = len(range(index % num_gpus, count, num_gpus)) if num_gpus else count
+        share = {
+            "threads": max(1, (threads + count - 1 - index) // count),
+            "device": device if num_gpus else settings.device,
+            "cache_memory_fraction": settings.cache_share(on_cpu=device == "cpu") / neighbours,
+        }
+        shares.append(settings.model_copy(update=share))
+    return shares
+
+
+def _count_gpus(settings: ServeSettings) -> int:
+    """Those to deal out. Asked of a process of its own, since torch is large, and only if there is a driver."""
+    if settings.device not in (None, "cuda") or not any(
+        map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))
+    ):
+        return 0
+    probe = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
+    return int(subprocess.run(probe, capture_output=True, check=False).stdout or 0)
+
+
+async def _check_redis(url: str | None) -> None:
+    await (await connect(url)).aclose()
+
+
+def _listed_pids(settings: ServeSettings) -> set[int]:
+    try:
+        with closing(http.client.HTTPConnection(local_host(settings.hostname), settings.port, timeout=1)) as connection:
+            connection.request("GET", "/workers")
+            response = connection.getresponse()
+            return {worker["pid"] for worker in json.load(response)} if response.status == 200 else set()
+    except (OSError, http.client.HTTPException):
+        return set()
+
+
+def _ready_message(settings: ServeSettings) -> str:
+    url = url_of(local_host(settings.hostname), settings.port)
+    body = json.dumps({"inputs": "Once upon a time", "parameters": {"max_new_tokens": 40}})
+    curl = shlex.join(["curl", "-N", f"{url}/generate_stream", "-H", "Content-Type: application/json", "-d", body])
+    return f"Ready: {settings.model_id} at {url}. Try: {curl}"

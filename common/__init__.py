@@ -1,0 +1,3 @@
+"""What the API and the workers agree on."""
+
+VERSION = "0.1.0"

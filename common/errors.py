@@ -1,0 +1,29 @@
+"""Failures that are told to a person, with no traceback."""
+
+from enum import StrEnum
+
+STARTUP_FAILED = 2  # the exit code of a process that has printed its StartupError
+
+
+class StartupError(Exception):
+    """The process cannot start. The message is one line that names the cause and the mend."""
+
+
+class ErrorType(StrEnum):
+    """The `error_type` of a reply. Clients choose their exception by it."""
+
+    VALIDATION = "validation"
+    TEMPLATE = "template_error"
+    NOT_FOUND = "not_found"
+    GENERATION = "generation"
+    INCOMPLETE = "incomplete_generation"
+    CANCELLED = "cancelled"
+    OVERLOADED = "overloaded"
+    UNAVAILABLE = "unavailable"
+    HEALTHCHECK = "healthcheck"
+
+
+def first_line(error: BaseException) -> str:
+    """Libraries explain at length; the first line usually has the cause."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(". ") if lines else type(error).__name__

@@ -1,0 +1,71 @@
+"""What an engine is asked for and what it gives back.
+
+These types are stored in Redis as they are, so a new field goes last and has a default.
+"""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How a token is chosen. Each default turns its step off."""
+
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """One sequence to generate."""
+
+    prompt: list[int]
+    max_new_tokens: int
+    sampling: Sampling = Sampling()
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+    num_alternatives: int = 0
+
+
+class FinishReason(StrEnum):
+    LENGTH = "length"
+    EOS = "eos_token"
+    STOP = "stop_sequence"
+
+
+class Finish(NamedTuple):
+    reason: FinishReason
+    stop: str | None = None  # the stop string that the text ends with
+    cached_tokens: int = 0  # of the prompt
+
+
+class Alternative(NamedTuple):
+    """One of the likeliest tokens at a position, decoded alone."""
+
+    id: int
+    text: str
+    logprob: float
+    special: bool
+
+
+class Token(NamedTuple):
+    position: int  # among the generated tokens, from 0
+    id: int
+    text: str  # what it adds to the running text; empty inside a character
+    logprob: float
+    special: bool
+    alternatives: tuple[Alternative, ...] = ()
+    finish: Finish | None = None
+
+
+class Room(NamedTuple):
+    """How much more an engine can take on."""
+
+    sequences: int
+    prefill_tokens: int
+    cache_tokens: int

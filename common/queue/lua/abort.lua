@@ -1,0 +1,3 @@
+-- Ends a job early. Arguments: id, status, the last event.
+
+abort_job(unpack(ARGV))

@@ -1,0 +1,116 @@
+"""Every setting, declared once. Its flag, variable, help and line in docs/settings.md follow from here."""
+
+import os
+import socket
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+LOOPBACK = "127.0.0.1"
+
+LogLevel = Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)]
+
+
+class Settings(BaseSettings):
+    """Common"""
+
+    model_config = SettingsConfigDict(use_attribute_docstrings=True, env_ignore_empty=True, frozen=True)
+
+    model_id: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A model on the Hugging Face Hub, or a folder"""
+    revision: str | None = None
+    """The model's branch, tag or commit. Unset: main"""
+    redis_url: str | None = None
+    """A redis://, rediss:// or unix:// URL. Unset: a private Redis for `serve`, else the one on localhost"""
+    max_total_tokens: Annotated[int, Field(ge=2)] | None = None
+    """The most tokens in a prompt and its output together. Unset: what the model and the KV cache allow"""
+    graceful_termination_timeout: Annotated[float, Field(ge=0)] = 90
+    """Seconds that running requests get to finish after SIGTERM"""
+    log_level: LogLevel = "info"
+    """How much to log"""
+
+
+class ApiSettings(Settings):
+    """API"""
+
+    hostname: str = LOOPBACK
+    """The address to listen on"""
+    port: Annotated[int, Field(ge=1, le=65535)] = 3000
+    """The port to listen on"""
+    max_input_tokens: PositiveInt | None = None
+    """The most tokens in a prompt. Unset: one less than the total"""
+    max_concurrent_requests: PositiveInt = 128
+    """Interactive sequences that may be queued or running for each live worker; more get a 429"""
+    max_client_batch_size: PositiveInt = 128
+    """The most sequences in one request: prompts times choices"""
+    max_stop_sequences: Annotated[int, Field(ge=0)] = 4
+    """The most stop strings in a request"""
+    max_top_n_tokens: Annotated[int, Field(ge=0)] = 20
+    """The most alternatives that a request may ask for with each token"""
+    payload_limit: PositiveInt = 2_000_000
+    """The most bytes in a request's body"""
+    validation_workers: PositiveInt = 2
+    """Threads that tokenize"""
+    queue_timeout: PositiveFloat = 120
+    """Seconds that a direct request waits with no worker on it before it gets a 503"""
+    job_ttl: PositiveInt = 86_400
+    """Seconds that a submitted job is kept after it ends"""
+
+    @field_validator("hostname")
+    @classmethod
+    def _ignore_own_name(cls, hostname: str) -> str:
+        """Shells and containers set HOSTNAME to the machine's name, with no wish to open a port there."""
+        return LOOPBACK if hostname == socket.gethostname() == os.environ.get("HOSTNAME") else hostname
+
+    @model_validator(mode="after")
+    def _leave_room_for_output(self) -> Self:
+        if self.max_input_tokens and self.max_total_tokens and self.max_input_tokens >= self.max_total_tokens:
+            raise ValueError("--max-input-tokens must be less than --max-total-tokens")
+        return self
+
+
+class WorkerSettings(Settings):
+    """Worker"""
+
+    device: str | None = None
+    """A torch device, such as cpu or cuda:1. Unset: the best one present"""
+    kernels: Literal["cpu", "reference"] | None = None
+    """Unset: cpu on a CPU, else reference"""
+    dtype: Literal["bfloat16", "float16", "float32"] | None = None
+    """The precision of the weights. Unset: the checkpoint's"""
+    threads: PositiveInt | None = None
+    """CPU threads, which `serve` divides among its workers. Unset: the cores that we may use"""
+    max_batch_size: PositiveInt = 128
+    """The most sequences that a worker runs at once"""
+    max_batch_prefill_tokens: PositiveInt | None = None
+    """The most prompt tokens read in one step. Unset: 192 on a CPU, else 4096"""
+    max_batch_total_tokens: PositiveInt | None = None
+    """The tokens that a worker's KV cache holds. Unset: sized from free memory"""
+    cache_memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The share of free memory for the KV cache, divided among the workers of `serve`. Unset: 0.25, or 0.8 on a GPU"""
+
+    @model_validator(mode="after")
+    def _hold_one_sequence(self) -> Self:
+        cache = self.max_batch_total_tokens
+        if cache and cache < (self.max_total_tokens or 2):
+            raise ValueError("--max-batch-total-tokens must be at least --max-total-tokens")
+        return self
+
+    def cache_share(self, on_cpu: bool) -> float:
+        """Scaled containers all see the same free memory, so on a CPU each takes a modest share."""
+        return self.cache_memory_fraction or (0.25 if on_cpu else 0.8)
+
+
+def _default_data_dir() -> Path:
+    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share", "tokenmill")
+
+
+class ServeSettings(WorkerSettings, ApiSettings):
+    """Serve"""
+
+    workers: PositiveInt = 1
+    """Worker processes"""
+    data_dir: Path = Field(default_factory=_default_data_dir)
+    """Where the private Redis keeps its files. Unset: ~/.local/share/tokenmill"""

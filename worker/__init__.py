@@ -1,0 +1,1 @@
+"""The loop that joins the queue to the engine, and the engine under it."""

@@ -1,0 +1,1 @@
+"""Continuous batching: a step is plan, run, record."""

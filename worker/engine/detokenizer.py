@@ -1,0 +1,48 @@
+"""Turns a sequence's tokens into text as they come."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tokenizers import Tokenizer
+
+PARTIAL = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character decode to
+MAX_CHARACTER_TOKENS = 4
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokenizer: Tokenizer
+    special_ids: frozenset[int]
+    eos_ids: frozenset[int]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        text: str = self.tokenizer.decode(ids, skip_special_tokens=False)
+        return text
+
+
+class Detokenizer:
+    """Decodes each token behind those before it, since a token alone may lose its space or be half a character."""
+
+    def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int]) -> None:
+        self._vocabulary = vocabulary
+        endings = (list(prompt[-count:]) for count in range(1, MAX_CHARACTER_TOKENS + 1))
+        self._restart(next((ids for ids in endings if PARTIAL not in vocabulary.decode(ids)), []))
+
+    def push(self, token_id: int) -> str:
+        """The text that this token completes."""
+        if token_id in self._vocabulary.special_ids:
+            return self._vocabulary.decode([token_id])
+        self._pending.append(token_id)
+        text = self._vocabulary.decode(self._context + self._pending)
+        whole = text.rstrip(PARTIAL)
+        piece = whole[self._num_given :]
+        if whole == text and piece:
+            self._restart(self._pending)
+        else:
+            self._num_given += len(piece)
+        return piece
+
+    def _restart(self, context: list[int]) -> None:
+        self._context = context
+        self._pending: list[int] = []
+        self._num_given = len(self._vocabulary.decode(context))

@@ -1,0 +1,83 @@
+"""Runs many sequences on one model. They join and leave between steps."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from common.generation import Request, Token
+from worker.engine.detokenizer import Vocabulary
+from worker.engine.output import Output
+from worker.engine.sampler import Choice, Row, sample
+from worker.engine.scheduler import Scheduler, Work
+from worker.engine.sequence import Sequence
+from worker.kernels.batch import Chunk
+from worker.models.interface import Model
+
+
+class Failure(NamedTuple):
+    """Ends one sequence, and harms no other."""
+
+    message: str
+
+
+class Engine:
+    """Not thread-safe: one call at a time."""
+
+    def __init__(self, model: Model, vocabulary: Vocabulary) -> None:
+        self.scheduler = Scheduler(model.capacity)
+        self._model = model
+        self._vocabulary = vocabulary
+        self._live: dict[str, tuple[Sequence, Output]] = {}
+
+    def __len__(self) -> int:
+        return len(self._live)
+
+    def add(
+        self, id_: str, request: Request, generated: Iterable[int] = (), *, background: bool = False
+    ) -> Failure | None:
+        """Start a sequence, or carry on with one that has `generated` some tokens elsewhere."""
+        length, limit = len(request.prompt) + request.max_new_tokens, self._model.capacity.max_length
+        if length > limit:
+            return Failure(f"the request needs {length} tokens, but this worker holds at most {limit}")
+        sequence, output = Sequence(id_, list(request.prompt), background), Output(request, self._vocabulary)
+        for token_id in generated:
+            sequence.tokens.append(token_id)
+            output.push(Choice(token_id, logprob=0.0, alternatives=[]))
+        self._live[id_] = sequence, output
+        self.scheduler.add(sequence)
+        return None
+
+    def remove(self, id_: str) -> None:
+        """Drop a sequence, unless it has already ended."""
+        if live := self._live.pop(id_, None):
+            self.scheduler.remove(live[0])
+
+    def step(self) -> dict[str, Token | Failure]:
+        """A token for each sequence that is past its prompt."""
+        plan = self.scheduler.plan()
+        if not plan:
+            return {}
+        logits = self._model.forward([_chunk(work) for work in plan])
+        for work in plan:
+            self.scheduler.record(work)
+        ready = [self._live[work.sequence.id] for work in plan if not work.sequence.num_pending]
+        rows = [Row(out.request.sampling, seq.tokens, out.request.num_alternatives) for seq, out in ready]
+        return {
+            sequence.id: self._advance(sequence, output, choice)
+            for (sequence, output), choice in zip(ready, sample(logits, rows), strict=True)
+        }
+
+    def _advance(self, sequence: Sequence, output: Output, choice: Choice | None) -> Token | Failure:
+        if choice is None:
+            self.remove(sequence.id)
+            return Failure("the model's logits are not finite; if it runs in float16, try --dtype bfloat16")
+        sequence.tokens.append(choice.id)
+        token = output.push(choice, cached_tokens=min(sequence.num_cached or 0, len(output.request.prompt)))
+        if token.finish:
+            self.remove(sequence.id)
+        return token
+
+
+def _chunk(work: Work) -> Chunk:
+    sequence, start = work.sequence, work.sequence.num_computed
+    tokens = sequence.tokens[start : start + work.num_tokens]
+    return Chunk(tokens, start, sequence.pages, wants_logits=work.num_tokens == sequence.num_pending)

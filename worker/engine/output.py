@@ -1,0 +1,54 @@
+"""What a sequence has written, and whether that ends it."""
+
+from common.generation import Alternative, Finish, FinishReason, Request, Token
+from worker.engine.detokenizer import Detokenizer, Vocabulary
+from worker.engine.sampler import Choice
+
+
+class Output:
+    """Its state follows from the token ids alone, so pushing them again restores it."""
+
+    def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
+        self.request = request
+        self._vocabulary = vocabulary
+        self._detokenizer = Detokenizer(vocabulary, request.prompt)
+        self._num_tokens = 0
+        self._longest_stop = max(map(len, request.stop), default=0)
+        self._tail = ""  # enough of the text to hold the start of any stop string
+
+    def push(self, choice: Choice, cached_tokens: int = 0) -> Token:
+        vocabulary = self._vocabulary
+        text, stop = self._cut_at_stop(self._detokenizer.push(choice.id))
+        self._num_tokens += 1
+        reason = self._finish_reason(choice.id, stop)
+        return Token(
+            position=self._num_tokens - 1,
+            id=choice.id,
+            text=text,
+            logprob=choice.logprob,
+            special=choice.id in vocabulary.special_ids,
+            alternatives=tuple(
+                Alternative(id_, vocabulary.decode([id_]), logprob, id_ in vocabulary.special_ids)
+                for id_, logprob in choice.alternatives
+            ),
+            finish=Finish(reason, stop, cached_tokens) if reason else None,
+        )
+
+    def _cut_at_stop(self, piece: str) -> tuple[str, str | None]:
+        """The piece up to the end of the first stop string that it completes, and that string."""
+        if not self.request.stop:
+            return piece, None
+        tail, text = self._tail, self._tail + piece
+        self._tail = text[-self._longest_stop :]
+        found = [(text.find(stop) + len(stop), -len(stop), stop) for stop in self.request.stop if stop in text]
+        if not found:
+            return piece, None
+        end, _, stop = min(found)
+        return (text[len(tail) : end] if stop else piece), stop  # an empty one ends at the first token, whole
+
+    def _finish_reason(self, token_id: int, stop: str | None) -> FinishReason | None:
+        if self._num_tokens >= self.request.max_new_tokens:
+            return FinishReason.LENGTH
+        if token_id in self._vocabulary.eos_ids and not self.request.ignore_eos:
+            return FinishReason.EOS
+        return None if stop is None else FinishReason.STOP

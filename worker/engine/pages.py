@@ -1,0 +1,72 @@
+"""Hands out KV pages by number, and remembers what full ones hold so that sequences can share them."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
+
+
+class OutOfPages(Exception):
+    pass
+
+
+class PagePool:
+    """A page is empty, held by sequences, or idle: held by none, but kept for what it contains."""
+
+    def __init__(self, num_pages: int) -> None:
+        self.num_pages = num_pages
+        self._never_used = 0  # pages from here on have no memory behind them yet
+        self._empty: list[int] = []
+        self._holders: dict[int, int] = {}
+        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._page_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def num_free(self) -> int:
+        return self.num_pages - len(self._holders)
+
+    @property
+    def num_idle(self) -> int:
+        return len(self._idle)
+
+    def find(self, hashes: Iterable[bytes]) -> list[int]:
+        """The pages of the longest cached prefix."""
+        return [self._page_of[digest] for digest in takewhile(self._page_of.__contains__, hashes)]
+
+    def take(self, num_new: int, shared: Sequence[int] = (), spare: int = 0) -> list[int]:
+        """Hold `shared` and `num_new` more pages if `spare` are then left. All or none are taken."""
+        if num_new + sum(page in self._idle for page in shared) + spare > self.num_free:
+            raise OutOfPages
+        for page in shared:
+            self._hold(page)
+        return [*shared, *(self._hold(self._next_page()) for _ in range(num_new))]
+
+    def publish(self, page: int, digest: bytes) -> None:
+        """Offer a page for sharing. It must be fully written."""
+        if self._page_of.setdefault(digest, page) == page:
+            self._hash_of[page] = digest
+
+    def release(self, pages: Sequence[int]) -> None:
+        for page in reversed(pages):  # a prefix's end is evicted before its start, which more prompts share
+            self._holders[page] -= 1
+            if self._holders[page] == 0:
+                del self._holders[page]
+                if page in self._hash_of:
+                    self._idle[page] = None
+                else:
+                    self._empty.append(page)
+
+    def _hold(self, page: int) -> int:
+        self._idle.pop(page, None)
+        self._holders[page] = self._holders.get(page, 0) + 1
+        return page
+
+    def _next_page(self) -> int:
+        if self._empty:
+            return self._empty.pop()
+        if self._never_used < self.num_pages:
+            self._never_used += 1
+            return self._never_used - 1
+        page, _ = self._idle.popitem(last=False)
+        del self._page_of[self._hash_of.pop(page)]
+        return page

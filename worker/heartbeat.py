@@ -1,0 +1,64 @@
+"""Tells the pool that this worker is alive, for as long as that is true of its engine."""
+
+import asyncio
+import os
+import time
+from collections import deque
+from typing import NoReturn
+
+from common.queue.claims import Claims
+from common.queue.connection import Outages
+from common.queue.messages import LEASE_S, WorkerStatus
+from worker.loading import Loaded
+from worker.loop import Loop
+
+INTERVAL_S = LEASE_S / 6
+
+
+class Heartbeat:
+    def __init__(self, loop: Loop, loaded: Loaded, queue: Claims, outages: Outages) -> None:
+        self._loop = loop
+        self._loaded = loaded
+        self._queue = queue
+        self._outages = outages
+        self._token_counts: deque[tuple[float, int]] = deque(maxlen=5)
+
+    async def run(self) -> NoReturn:
+        last_progress: object = None
+        while True:
+            # A slow step gets on, kernel by kernel. A stuck one does not, and loses its sequences.
+            progress = self._loaded.kernels.progress()
+            if progress != last_progress or not self._loop.stepping:
+                with self._outages.tolerated():
+                    await self._loop.ledger.store(renew=True)
+                    await self._queue.announce(self._status(), self._loaded.record)
+                self._loop.look_for_work()  # nobody is woken when a lease lapses
+            last_progress = progress
+            await asyncio.sleep(INTERVAL_S)
+
+    def _status(self) -> WorkerStatus:
+        scheduler, kernels = self._loaded.engine.scheduler, self._loaded.kernels
+        pool, page_size = scheduler.pool, scheduler.capacity.page_size
+        pages_used = pool.num_pages - pool.num_free
+        return WorkerStatus(
+            id=self._queue.worker_id,
+            pid=os.getpid(),
+            model_id=self._loaded.record.model_id,
+            device=str(kernels.device),
+            kernels=kernels.name,
+            runner="decoder",
+            shards=1,
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            cache_tokens=pool.num_pages * page_size,
+            cache_tokens_used=pages_used * page_size,
+            cache_usage=round(pages_used / pool.num_pages, 4),
+            tokens_per_second=round(self._tokens_per_second(), 1),
+            preemptions=scheduler.num_preemptions,
+            accepted_drafts=0,
+        )
+
+    def _tokens_per_second(self) -> float:
+        self._token_counts.append((time.monotonic(), self._loop.num_tokens))
+        (then, before), (now, total) = self._token_counts[0], self._token_counts[-1]
+        return (total - before) / (now - then) if now > then else 0.0

@@ -1,0 +1,177 @@
+"""Paged attention.
+
+For each KV head, a page holds its keys as one panel, `[size][16 positions]`, and then its values as panels of
+`[16 positions][16 of size]`. So both of attention's products are the matrix product of the linear layers.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from worker.kernels.cpu.compiler import compiled, inlined
+from worker.kernels.cpu.maths import exp, load_some, max_of_lanes, maximum, store_some, sum_of_lanes
+from worker.kernels.cpu.matmul import Rows, multiply
+from worker.kernels.cpu.vector import LANES, Pointer, fma, if_less, lane_numbers, load, scratch, splat, store
+
+PAGE_SIZE = LANES
+# The softmax is taken online, a span of positions at a time. Spans start at fixed positions, and a masked
+# one changes nothing, so the sums do not depend on how a prompt was cut into chunks.
+SPAN = 8 * PAGE_SIZE
+TILE_QUERIES = 48  # about this many share each load of keys and values
+
+
+class Paging(NamedTuple):
+    """Where each token of the batch finds its sequence's keys and values."""
+
+    positions: Pointer
+    owners: Pointer
+    page_table: Pointer
+    table_width: int
+    cache: Pointer
+    num_query_heads: int
+    num_kv_heads: int
+    head_size: int
+    padded_size: int  # the head size, rounded up to whole vectors
+
+
+@inlined
+def _keys(paging: Paging, token: int, position: int, kv_head: int) -> Pointer:
+    """The page of `token`'s sequence that holds `position`."""
+    page = paging.page_table[paging.owners[token] * paging.table_width + position // PAGE_SIZE]
+    return paging.cache + (page * paging.num_kv_heads + kv_head) * 2 * paging.padded_size * PAGE_SIZE
+
+
+@inlined
+def _values(paging: Paging, token: int, position: int, kv_head: int) -> Pointer:
+    return _keys(paging, token, position, kv_head) + paging.padded_size * PAGE_SIZE
+
+
+@inlined
+def _head(qkv: Pointer, paging: Paging, token: int, head: int) -> Pointer:
+    """Heads are counted through the queries, then the keys, then the values."""
+    return qkv + (token * (paging.num_query_heads + 2 * paging.num_kv_heads) + head) * paging.head_size
+
+
+class CacheArgs(NamedTuple):
+    qkv: Pointer
+    paging: Paging
+    rotary: Pointer
+    rotates: int
+
+
+def rotate_and_cache(arguments: Pointer, token: int) -> None:
+    op: CacheArgs = arguments[0]
+    paging = op.paging
+    position = paging.positions[token]
+    if op.rotates:
+        half = paging.head_size // 2
+        angles = op.rotary + position * paging.head_size
+        for head in range(paging.num_query_heads + paging.num_kv_heads):
+            x = _head(op.qkv, paging, token, head)
+            for k in range(0, half, LANES):
+                cos, sin = load_some(angles + k, half - k), load_some(angles + half + k, half - k)
+                low, high = load_some(x + k, half - k), load_some(x + half + k, half - k)
+                store_some(x + k, low * cos - high * sin, half - k)
+                store_some(x + half + k, high * cos + low * sin, half - k)
+
+    slot = position % PAGE_SIZE
+    for kv_head in range(paging.num_kv_heads):
+        key = _head(op.qkv, paging, token, paging.num_query_heads + kv_head)
+        value = key + paging.num_kv_heads * paging.head_size
+        keys, values = _keys(paging, token, position, kv_head), _values(paging, token, position, kv_head)
+        for k in range(paging.head_size):
+            keys[k * PAGE_SIZE + slot] = key[k]
+        for k in range(0, paging.head_size, LANES):
+            store(values + k * PAGE_SIZE + slot * LANES, load_some(value + k, paging.head_size - k))
+
+
+class AttendArgs(NamedTuple):
+    qkv: Pointer
+    paging: Paging
+    out: Pointer
+    num_tokens: int
+    scale: float
+
+
+def attend(arguments: Pointer, task: int) -> None:
+    """A task is one KV head by one tile of tokens. It is numbered by the tile's first token."""
+    op: AttendArgs = arguments[0]
+    paging = op.paging
+    kv_head, token = divmod(task, op.num_tokens)
+    tile_tokens = max(1, TILE_QUERIES * paging.num_kv_heads // paging.num_query_heads)
+    if token % tile_tokens and paging.owners[token - 1] == paging.owners[token]:
+        return
+    end = token + 1
+    while end < op.num_tokens and end % tile_tokens and paging.owners[end] == paging.owners[token]:
+        end += 1
+    _attend_tile(op, kv_head, token, end - token)
+
+
+@compiled
+def _attend_tile(op: AttendArgs, kv_head: int, token: int, num_tokens: int) -> None:
+    paging = op.paging
+    group = paging.num_query_heads // paging.num_kv_heads
+    num_rows, size, padded = num_tokens * group, paging.head_size, paging.padded_size
+    queries, sums = Rows(scratch(num_rows * padded), padded), Rows(scratch(num_rows * padded), padded)
+    scores = Rows(scratch(num_rows * SPAN), SPAN)
+    peaks, totals = scratch(num_rows * LANES), scratch(num_rows * LANES)
+
+    for row in range(num_rows):
+        query = _head(op.qkv, paging, token + row // group, kv_head * group + row % group)
+        for k in range(0, size, LANES):
+            store(queries.first + row * padded + k, load_some(query + k, size - k) * op.scale)
+            store(sums.first + row * padded + k, splat(0.0))
+        store(peaks + row * LANES, splat(-np.inf))
+        store(totals + row * LANES, splat(0.0))
+
+    first_position = paging.positions[token]
+    length = first_position + num_tokens
+    for start in range(0, length, SPAN):
+        width = min(SPAN, length - start)
+        for at in range(0, width, PAGE_SIZE):
+            keys = _keys(paging, token, start + at, kv_head)
+            values = _values(paging, token, start + at, kv_head)
+            multiply(queries, num_rows, keys, size, Rows(scores.first + at, SPAN), False, values)
+        for row in range(num_rows):
+            num_visible = first_position + row // group + 1 - start
+            state = peaks + row * LANES, totals + row * LANES, sums.first + row * padded
+            _soften(scores.first + row * SPAN, width, num_visible, padded, *state)
+        for at in range(0, width, PAGE_SIZE):
+            weights = Rows(scores.first + at, SPAN)
+            values = _values(paging, token, start + at, kv_head)
+            next_keys = _keys(paging, token, min(start + at + SPAN, length - 1), kv_head)
+            depth = min(PAGE_SIZE, width - at)  # what lies past the end is stale, and could be NaN
+            for k in range(0, size, LANES):
+                out, offset = Rows(sums.first + k, padded), k * PAGE_SIZE
+                multiply(weights, num_rows, values + offset, depth, out, True, next_keys + offset)
+
+    for row in range(num_rows):
+        head = (token + row // group) * paging.num_query_heads + kv_head * group + row % group
+        total = sum_of_lanes(load(totals + row * LANES))
+        for k in range(0, size, LANES):
+            store_some(op.out + head * size + k, load(sums.first + row * padded + k) / total, size - k)
+
+
+@inlined
+def _soften(
+    scores: Pointer, width: int, num_visible: int, size: int, peak: Pointer, total: Pointer, sums: Pointer
+) -> None:
+    """Turn one query's scores into weights below its peak so far, and scale its sums to that peak."""
+    highest = load(peak)
+    for at in range(0, width, LANES):
+        visible = if_less(lane_numbers(), num_visible - at, load(scores + at), -np.inf)
+        store(scores + at, visible)
+        highest = maximum(highest, visible)
+    highest = max_of_lanes(highest)
+
+    added = splat(0.0)
+    for at in range(0, width, LANES):
+        weights = exp(load(scores + at) - highest)
+        store(scores + at, weights)
+        added = added + weights
+
+    decay = exp(load(peak) - highest)
+    store(peak, highest)
+    store(total, fma(load(total), decay, added))
+    for k in range(0, size, LANES):
+        store(sums + k, load(sums + k) * decay)

@@ -1,0 +1,102 @@
+"""The `cpu` kernels: each operation records a call, and `run` has the team carry them out."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from worker.kernels.batch import Batch
+from worker.kernels.cpu import attention, linear, rowwise
+from worker.kernels.cpu.program import Program
+from worker.kernels.cpu.team import Team
+from worker.kernels.cpu.vector import LANES
+from worker.kernels.interface import Heads, Kernels, Linear, Norm
+from worker.kernels.memory import Arena
+
+MAX_PROGRAMS = 256
+UNUSED = torch.empty(0)  # stands for a tensor that the kernel is told not to read
+
+
+class CpuKernels(Kernels):
+    """Weights keep their own precision; everything else is float32."""
+
+    name = "cpu"
+    page_size = attention.PAGE_SIZE
+
+    def __init__(self, num_threads: int) -> None:
+        super().__init__(torch.device("cpu"), torch.float32)
+        self._team = Team(num_threads)
+        self._arena = Arena()
+        self._recording = Program()
+        self._program_for = lru_cache(MAX_PROGRAMS)(lambda forward, shape: Program())
+
+    def progress(self) -> object:
+        return self._team.progress()
+
+    def prepare(self, layer: Linear) -> Linear:
+        panels = linear.to_panels(layer.weight, layer.gated)
+        bias = torch.zeros(len(layer.weight)) if layer.bias is None else layer.bias.float()
+        return replace(
+            layer,
+            weight=self._arena.zeros(panels.shape, panels.dtype).copy_(panels),
+            bias=linear.to_panels(bias[:, None], layer.gated).contiguous(),
+        )
+
+    def page_shape(self, heads: Heads) -> tuple[int, ...]:
+        return heads.num_kv, 2, _padded(heads.size) * self.page_size
+
+    def run(self, forward: Callable[[Batch], None], batch: Batch) -> None:
+        program = self._program_for(forward, batch.shape)
+        if not program:
+            self._recording = Program()
+            forward(batch)
+            program.code = self._recording.code
+        self._team.run(program)
+
+    def embed(self, ids: Tensor, table: Linear, out: Tensor, *, add: bool = False) -> None:
+        self._recording.add(rowwise.embed, rowwise.EmbedArgs(ids, table.weight, out, out.shape[1], add), len(out))
+
+    def select(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
+        self._recording.add(rowwise.select, rowwise.SelectArgs(x, rows, out, out.shape[1]), len(out))
+
+    def norm(self, x: Tensor, norm: Norm, out: Tensor) -> None:
+        biased = norm.bias is not None
+        bias = norm.bias if biased else UNUSED
+        arguments = rowwise.NormArgs(x, norm.weight, bias, out, out.shape[1], norm.eps, norm.centered, biased)
+        self._recording.add(rowwise.norm, arguments, len(out))
+
+    def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False) -> None:
+        (num_rows, num_outputs), (_, num_parts, num_inputs, _) = out.shape, layer.weight.shape
+        arguments = linear.LinearArgs(
+            x, layer.weight, layer.bias, out, num_rows, num_inputs, num_outputs, num_parts, layer.activation, add
+        )
+        self._recording.add(linear.linear, arguments, arguments.num_tasks)
+
+    def rotate_and_cache(self, qkv: Tensor, heads: Heads, rotary: Tensor | None, batch: Batch, cache: Tensor) -> None:
+        table = UNUSED if rotary is None else rotary
+        arguments = attention.CacheArgs(qkv, _paging(heads, batch, cache), table, rotary is not None)
+        self._recording.add(attention.rotate_and_cache, arguments, len(qkv))
+
+    def attend(self, qkv: Tensor, heads: Heads, batch: Batch, cache: Tensor, out: Tensor) -> None:
+        arguments = attention.AttendArgs(qkv, _paging(heads, batch, cache), out, len(out), heads.scale)
+        self._recording.add(attention.attend, arguments, len(out) * heads.num_kv)
+
+
+def _padded(size: int) -> int:
+    return size + -size % LANES
+
+
+def _paging(heads: Heads, batch: Batch, cache: Tensor) -> attention.Paging:
+    return attention.Paging(
+        positions=batch.positions,
+        owners=batch.owners,
+        page_table=batch.page_table,
+        table_width=batch.page_table.shape[1],
+        cache=cache,
+        num_query_heads=heads.num_query,
+        num_kv_heads=heads.num_kv,
+        head_size=heads.size,
+        padded_size=_padded(heads.size),
+    )

@@ -1,0 +1,51 @@
+"""Compiles kernels on first use, and keeps the machine code on disk."""
+
+import hashlib
+import logging
+import os
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+log = logging.getLogger(__name__)
+
+
+def compiled(function: F) -> F:
+    """A function that only other compiled code calls."""
+    options = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(F, numba.njit(function, **options))
+
+
+def inlined(function: F) -> F:
+    """A small `compiled` function whose vectors should stay in its caller's registers."""
+    options = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(F, numba.njit(function, forceinline=True, **options))
+
+
+@cache
+def c_function(function: Callable[..., None], *parameters: Any) -> Any:
+    """Compile `function` for these numba types. The result has an `address`, and `ctypes` to call it by."""
+    numba.config.CACHE_DIR = str(_cache_folder())
+    return numba.cfunc(numba.void(*parameters), cache=True, error_model="numpy")(function)
+
+
+@cache
+def _cache_folder() -> Path:
+    # numba notices a change only in a kernel's own file, not in those of the functions that it calls.
+    sources = sorted(Path(__file__).parent.parent.rglob("*.py"))
+    version = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:16]
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tokenmill", "kernels", version)
+    if not folder.exists():
+        log.info("Compiling the CPU kernels; later starts will find them in %s", folder)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        log.warning("Compiled kernels cannot be kept (%s): set XDG_CACHE_HOME to a writable folder", error)
+        return Path(tempfile.mkdtemp(prefix="tokenmill-kernels-"))
+    return folder

@@ -1,0 +1,69 @@
+"""Linear layers, with bias, activation, gate and residual folded in."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from worker.kernels.cpu.maths import activate, load_some, store_some
+from worker.kernels.cpu.matmul import TILE_ROWS, Rows, multiply
+from worker.kernels.cpu.vector import LANES, Pointer, load, scratch
+
+BLOCK_ROWS = 8 * TILE_ROWS  # their inputs stay in the cache while the weights stream past
+
+
+def to_panels(weight: Tensor, gated: bool) -> Tensor:
+    """`[outputs, inputs]` as `[panels, parts, inputs, 16]`. The parts of a gated layer are gate and up."""
+    parts = weight.unflatten(0, (2 if gated else 1, -1))
+    if missing := -parts.shape[1] % LANES:
+        parts = pad(parts, (0, 0, 0, missing))
+    panels: Tensor = parts.unflatten(1, (-1, LANES))
+    if weight.dtype == torch.bfloat16:
+        panels = panels.unflatten(2, (2, -1)).transpose(2, 3).flatten(2, 3)
+    return panels.permute(1, 0, 3, 2)
+
+
+class LinearArgs(NamedTuple):
+    x: Pointer
+    panels: Pointer
+    bias: Pointer  # in panels too
+    out: Pointer
+    num_rows: int
+    num_inputs: int
+    num_outputs: int
+    num_parts: int
+    activation: int
+    add: int
+
+    @property
+    def num_tasks(self) -> int:
+        return -(-self.num_rows // BLOCK_ROWS) * -(-self.num_outputs // LANES)
+
+
+def linear(arguments: Pointer, task: int) -> None:
+    """A task is one block of rows by one panel."""
+    op: LinearArgs = arguments[0]
+    block, panel = divmod(task, (op.num_outputs + LANES - 1) // LANES)
+    first_row = block * BLOCK_ROWS
+    num_rows = min(BLOCK_ROWS, op.num_rows - first_row)
+    x = Rows(op.x + first_row * op.num_inputs, op.num_inputs)
+
+    sums = scratch(BLOCK_ROWS * 2 * LANES)
+    panel_size = op.num_inputs * LANES
+    for part in range(op.num_parts):
+        weights = op.panels + (panel * op.num_parts + part) * panel_size
+        part_sums = Rows(sums + part * LANES, 2 * LANES)
+        multiply(x, num_rows, weights, op.num_inputs, part_sums, False, weights + panel_size)
+
+    bias = op.bias + panel * op.num_parts * LANES
+    num_columns = op.num_outputs - panel * LANES
+    for row in range(num_rows):
+        row_sums = sums + row * 2 * LANES
+        y = activate(load(row_sums) + load(bias), op.activation)
+        if op.num_parts == 2:
+            y = y * (load(row_sums + LANES) + load(bias + LANES))
+        out = op.out + (first_row + row) * op.num_outputs + panel * LANES
+        if op.add:
+            y = y + load_some(out, num_columns)
+        store_some(out, y, num_columns)

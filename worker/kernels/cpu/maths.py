@@ -1,0 +1,107 @@
+"""Functions of vectors."""
+
+import math
+
+from worker.kernels.cpu.compiler import inlined
+from worker.kernels.cpu.vector import (
+    LANES,
+    Pointer,
+    Vector,
+    fma,
+    if_less,
+    lane,
+    load,
+    rotate,
+    scratch,
+    splat,
+    store,
+    to_exponent,
+)
+from worker.kernels.interface import Activation
+
+# Adding this rounds a float32 to a whole number, and leaves that number plus the exponent's bias in its lowest bits.
+ROUNDER = 1.5 * 2**23 + 127
+# ln 2 in two parts: a whole number times the first is exact.
+LN2_HIGH = 355 / 512
+LN2_LOW = math.log(2) - LN2_HIGH
+
+
+@inlined
+def load_some(pointer: Pointer, count: int) -> Vector:
+    """Read no more than `count` numbers; the other lanes are 0."""
+    if count >= LANES:
+        return load(pointer)
+    padded = scratch(LANES)
+    for index in range(LANES):
+        padded[index] = pointer[index] if index < count else 0.0
+    return load(padded)
+
+
+@inlined
+def store_some(pointer: Pointer, vector: Vector, count: int) -> None:
+    """Write no more than `count` numbers."""
+    if count >= LANES:
+        store(pointer, vector)
+    else:
+        for index in range(count):
+            pointer[index] = lane(vector, index)
+
+
+@inlined
+def maximum(a: Vector, b: Vector) -> Vector:
+    return if_less(a, b, b, a)
+
+
+@inlined
+def sum_of_lanes(x: Vector) -> Vector:
+    """In every lane."""
+    x = x + rotate(x, 8)
+    x = x + rotate(x, 4)
+    x = x + rotate(x, 2)
+    return x + rotate(x, 1)
+
+
+@inlined
+def max_of_lanes(x: Vector) -> Vector:
+    """In every lane."""
+    x = maximum(x, rotate(x, 8))
+    x = maximum(x, rotate(x, 4))
+    x = maximum(x, rotate(x, 2))
+    return maximum(x, rotate(x, 1))
+
+
+@inlined
+def exp(x: Vector) -> Vector:
+    """As 2^n * e^r with a small r. Exactly 1 at 0 and exactly 0 far below, which masking relies on."""
+    x = if_less(88.0, x, 88.0, x)
+    rounded = fma(x, 1 / math.log(2), ROUNDER)
+    n = rounded - ROUNDER
+    r = fma(n, -LN2_LOW, fma(n, -LN2_HIGH, x))
+    series = splat(1 / 720)
+    for coefficient in (1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
+        series = fma(series, r, coefficient)
+    return if_less(x, -87.0, 0.0, series * to_exponent(rounded))
+
+
+@inlined
+def normal_cdf(x: Vector) -> Vector:
+    """By Abramowitz and Stegun's formula 7.1.26 for erf, good to 1.5e-7."""
+    t = 1.0 / fma(maximum(x, 0.0 - x), 0.3275911 / math.sqrt(2), 1.0)
+    series = splat(1.061405429)
+    for coefficient in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
+        series = fma(series, t, coefficient)
+    tail = 0.5 * series * t * exp(-0.5 * x * x)
+    return if_less(x, 0.0, tail, 1.0 - tail)
+
+
+@inlined
+def activate(x: Vector, activation: int) -> Vector:
+    if activation == Activation.SILU:
+        return x / (1.0 + exp(0.0 - x))
+    if activation == Activation.GELU_TANH:  # (1 + tanh u) / 2 is 1 / (1 + e^-2u)
+        return x / (1.0 + exp(-2 * math.sqrt(2 / math.pi) * x * fma(x * x, 0.044715, 1.0)))
+    if activation == Activation.GELU:
+        return x * normal_cdf(x)
+    if activation == Activation.RELU:
+        return maximum(x, splat(0.0))
+    return x

@@ -1,0 +1,70 @@
+"""The matrix product under both linear layers and attention.
+
+The right-hand matrix is cut into panels of 16 columns, each stored as `[depth][16]`. A result is summed along
+the depth from first to last, whichever tile it falls in, so it is the same bit for bit in any batch.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from worker.kernels.cpu.compiler import compiled, inlined
+from worker.kernels.cpu.vector import LANES, Pointer, fma, load, prefetch, scratch, splat, store
+
+TILE_ROWS = 6  # their sums, a row of the panel and one factor fill AVX2's 16 registers
+
+
+class Rows(NamedTuple):
+    """A matrix of float32 with `stride` numbers from one row to the next."""
+
+    first: Pointer
+    stride: int
+
+
+def _tile(num_rows: int) -> Callable[[Rows, Pointer, int, Rows, bool, Rows], None]:
+    """`num_rows` is a constant, so the compiler unrolls the loops over it and keeps `sums` in registers."""
+
+    @inlined
+    def multiply_tile(x: Rows, panel: Pointer, depth: int, out: Rows, add: bool, upcoming: Rows) -> None:
+        sums = scratch(num_rows * LANES)
+        for row in range(num_rows):
+            store(sums + row * LANES, load(out.first + row * out.stride) if add else splat(0.0))
+        for k in range(depth):
+            prefetch(upcoming.first + k * upcoming.stride)
+            weights = load(panel + k * LANES)
+            for row in range(num_rows):
+                total = sums + row * LANES
+                store(total, fma(x.first[row * x.stride + k], weights, load(total)))
+        for row in range(num_rows):
+            store(out.first + row * out.stride, load(sums + row * LANES))
+
+    return multiply_tile
+
+
+_tile_1, _tile_2, _tile_3, _tile_4, _tile_5, _tile_6 = map(_tile, range(1, TILE_ROWS + 1))
+
+
+@compiled
+def multiply(x: Rows, num_rows: int, panel: Pointer, depth: int, out: Rows, add: bool, upcoming: Pointer) -> None:
+    """Write or add `x @ panel` to 16 columns of `out`, and meanwhile fetch the panel at `upcoming`."""
+    num_tiles = (num_rows + TILE_ROWS - 1) // TILE_ROWS
+    # Each tile fetches its share, so that memory is busy for as long as the arithmetic is.
+    pace = (LANES + num_tiles - 1) // num_tiles
+    row = 0
+    for tile in range(num_tiles):
+        height = (num_rows + tile) // num_tiles  # even heights: a low tile waits on its own sums
+        x_tile = Rows(x.first + row * x.stride, x.stride)
+        out_tile = Rows(out.first + row * out.stride, out.stride)
+        arguments = x_tile, panel, depth, out_tile, add, Rows(upcoming + tile * pace * depth, pace)
+        if height == 6:
+            _tile_6(*arguments)
+        elif height == 5:
+            _tile_5(*arguments)
+        elif height == 4:
+            _tile_4(*arguments)
+        elif height == 3:
+            _tile_3(*arguments)
+        elif height == 2:
+            _tile_2(*arguments)
+        else:
+            _tile_1(*arguments)
+        row += height

@@ -1,0 +1,70 @@
+"""A recorded forward pass: a list of kernel calls that compiled code can walk with no Python."""
+
+import struct
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from numba import types
+from torch import Tensor
+
+from worker.kernels.cpu.compiler import c_function
+from worker.kernels.cpu.vector import BFLOAT16, FLOAT16
+
+# A call is this many 8-byte words: the kernel's address, its number of tasks, and its arguments as a C struct.
+CALL_WORDS = 16
+KERNEL, NUM_TASKS, ARGUMENTS = range(3)
+
+_POINTERS = {
+    torch.float32: types.CPointer(types.float32),
+    torch.int32: types.CPointer(types.int32),
+    torch.bfloat16: types.CPointer(BFLOAT16),
+    torch.float16: types.CPointer(FLOAT16),
+}
+
+
+class Program:
+    """Holds addresses only: whoever records a tensor must keep it alive."""
+
+    def __init__(self) -> None:
+        self.code = bytearray()
+
+    def __len__(self) -> int:
+        return len(self.code) // (8 * CALL_WORDS)
+
+    def add(self, kernel: Callable[[Any, int], None], arguments: tuple[Any, ...], num_tasks: int) -> None:
+        """Record `kernel(arguments, task)` for each task. The tasks may run in any order, and at once."""
+        call = struct.pack("qq", _address(kernel, _layout(arguments)), num_tasks) + _pack(arguments)
+        assert len(call) <= 8 * CALL_WORDS
+        self.code += call.ljust(8 * CALL_WORDS, b"\0")
+
+
+def _pack(value: Any) -> bytes:
+    if isinstance(value, tuple):
+        return b"".join(map(_pack, value))
+    if isinstance(value, Tensor):
+        assert value.is_contiguous()
+        return struct.pack("P", value.data_ptr())
+    return struct.pack("d" if isinstance(value, float) else "q", value)
+
+
+def _layout(value: Any) -> Any:
+    """A cheap key that decides a value's numba type."""
+    if isinstance(value, tuple):
+        return type(value), tuple(map(_layout, value))
+    return value.dtype if isinstance(value, Tensor) else isinstance(value, float)
+
+
+def _numba_type(layout: Any) -> Any:
+    if isinstance(layout, tuple):
+        cls, fields = layout
+        return types.NamedTuple(tuple(map(_numba_type, fields)), cls)
+    if isinstance(layout, torch.dtype):
+        return _POINTERS[layout]
+    return types.float64 if layout else types.int64
+
+
+@cache
+def _address(kernel: Callable[[Any, int], None], layout: Any) -> int:
+    return int(c_function(kernel, types.CPointer(_numba_type(layout)), types.int64).address)

@@ -1,0 +1,73 @@
+"""Kernels whose task is one token's row."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from worker.kernels.cpu.maths import load_some, store_some, sum_of_lanes
+from worker.kernels.cpu.vector import LANES, Pointer, fma, if_less, lane, lane_numbers, load, splat
+
+
+class EmbedArgs(NamedTuple):
+    ids: Pointer
+    panels: Pointer
+    out: Pointer
+    width: int
+    add: int
+
+
+def embed(arguments: Pointer, row: int) -> None:
+    """Reads from a linear layer's panels, so a head that is tied to the embedding is stored once."""
+    op: EmbedArgs = arguments[0]
+    panel, column = divmod(op.ids[row], LANES)
+    out = op.out + row * op.width
+    for k in range(op.width):
+        value = lane(load(op.panels + (panel * op.width + k) * LANES), column)
+        out[k] = out[k] + value if op.add else value
+
+
+class SelectArgs(NamedTuple):
+    x: Pointer
+    rows: Pointer
+    out: Pointer
+    width: int
+
+
+def select(arguments: Pointer, row: int) -> None:
+    op: SelectArgs = arguments[0]
+    source, out = op.x + op.rows[row] * op.width, op.out + row * op.width
+    for k in range(op.width):
+        out[k] = source[k]
+
+
+class NormArgs(NamedTuple):
+    x: Pointer
+    weight: Pointer
+    bias: Pointer
+    out: Pointer
+    width: int
+    eps: float
+    centered: int
+    biased: int
+
+
+def norm(arguments: Pointer, row: int) -> None:
+    op: NormArgs = arguments[0]
+    x, out = op.x + row * op.width, op.out + row * op.width
+
+    mean = splat(0.0)
+    if op.centered:
+        for k in range(0, op.width, LANES):
+            mean = mean + load_some(x + k, op.width - k)
+        mean = sum_of_lanes(mean) / op.width
+
+    squares = splat(0.0)
+    for k in range(0, op.width, LANES):
+        deviation = if_less(lane_numbers(), op.width - k, load_some(x + k, op.width - k) - mean, 0.0)
+        squares = fma(deviation, deviation, squares)
+    scale = 1 / np.sqrt(lane(sum_of_lanes(squares), 0) / op.width + op.eps)
+
+    for k in range(0, op.width, LANES):
+        left = op.width - k
+        y = (load_some(x + k, left) - mean) * scale * load_some(op.weight + k, left)
+        store_some(out + k, y + load_some(op.bias + k, left) if op.biased else y, left)

@@ -1,0 +1,110 @@
+"""What a set of kernels offers the decoder."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+from worker.kernels.batch import Batch
+
+
+class Activation(IntEnum):
+    NONE = 0
+    RELU = 1
+    SILU = 2
+    GELU = 3
+    GELU_TANH = 4
+
+
+@dataclass(frozen=True)
+class Linear:
+    """`activation(x @ weight.T + bias)`.
+
+    A gated layer stacks its gate's rows on its up projection's, and gives `activation(gate) * up`.
+    """
+
+    weight: Tensor  # [outputs, inputs], until `Kernels.prepare` lays it out its own way
+    bias: Tensor | None = None
+    activation: Activation = Activation.NONE
+    gated: bool = False
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+    centered: bool  # LayerNorm subtracts the mean; RMS norm does not
+
+
+@dataclass(frozen=True)
+class Heads:
+    num_query: int
+    num_kv: int
+    size: int
+    scale: float
+
+    @property
+    def widths(self) -> list[int]:
+        """Of the queries, keys and values, which lie side by side in a row of `qkv`."""
+        return [count * self.size for count in (self.num_query, self.num_kv, self.num_kv)]
+
+
+class Kernels(ABC):
+    """Operations write into `out` and keep no result, so that a forward pass can be recorded and replayed.
+
+    Activations are contiguous `[tokens, width]` tensors of `self.dtype`.
+    """
+
+    name: str
+    page_size: int
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+
+    @abstractmethod
+    def progress(self) -> object:
+        """Something that keeps changing while a forward pass gets on. Any thread may ask."""
+
+    @abstractmethod
+    def prepare(self, layer: Linear) -> Linear:
+        """Move a layer to the device, in the layout that `linear` and `embed` want."""
+
+    @abstractmethod
+    def page_shape(self, heads: Heads) -> tuple[int, ...]:
+        """The shape of one layer's keys and values for one page."""
+
+    @abstractmethod
+    def run(self, forward: Callable[[Batch], None], batch: Batch) -> None:
+        """Carry out `forward`. For batches of one shape, it must name the same operations and buffers."""
+
+    @abstractmethod
+    def embed(self, ids: Tensor, table: Linear, out: Tensor, *, add: bool = False) -> None:
+        """Look up rows of the table's weight."""
+
+    @abstractmethod
+    def select(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
+        """`out = x[rows]`."""
+
+    @abstractmethod
+    def norm(self, x: Tensor, norm: Norm, out: Tensor) -> None:
+        """Normalize each row."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False) -> None:
+        """Apply a layer. With `add`, the result is added to `out`, as a residual branch is."""
+
+    @abstractmethod
+    def rotate_and_cache(self, qkv: Tensor, heads: Heads, rotary: Tensor | None, batch: Batch, cache: Tensor) -> None:
+        """Rotate queries and keys in place, then write keys and values to their pages.
+
+        `rotary` is `[positions, 2, heads.size // 2]` in float32: cosines, then sines.
+        """
+
+    @abstractmethod
+    def attend(self, qkv: Tensor, heads: Heads, batch: Batch, cache: Tensor, out: Tensor) -> None:
+        """Attend from each token to the cached positions of its sequence, up to its own."""

@@ -1,0 +1,65 @@
+"""Keeps Redis up to date with the sequences that this worker holds, while the engine runs on."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+from common.errors import ErrorType
+from common.generation import Token
+from common.queue.claims import Claim, Claims
+from common.queue.connection import Outages
+from common.queue.messages import LEASE_S, Aborted
+from worker.engine.engine import Failure
+
+
+class Ledger:
+    def __init__(self, queue: Claims, outages: Outages, on_over: Callable[[Claim], None]) -> None:
+        """`on_over` hears of each claim that has ended, was cancelled or was taken from us."""
+        self.claims: dict[str, Claim] = {}
+        self._queue = queue
+        self._outages = outages
+        self._on_over = on_over
+        self._changed = asyncio.Event()
+        self._storing = asyncio.Lock()
+
+    @property
+    def settled(self) -> bool:
+        """Whether Redis has worked for long enough that everyone alive has renewed what is theirs."""
+        return time.monotonic() - self._outages.last_failure > LEASE_S
+
+    def record(self, outcomes: dict[str, Token | Failure]) -> None:
+        for id_, outcome in outcomes.items():
+            if claim := self.claims.get(id_):
+                if isinstance(outcome, Failure):
+                    claim.fail(Aborted(ErrorType.GENERATION, outcome.message))
+                else:
+                    claim.add(outcome)
+        self._changed.set()
+
+    async def run(self) -> NoReturn:
+        """If Redis is slow, several steps go in one call."""
+        while True:
+            await self._changed.wait()
+            self._changed.clear()
+            with self._outages.tolerated():
+                await self.store()
+            await self._outages.back_off()
+
+    async def store(self, *, renew: bool = False) -> None:
+        async with self._storing:
+            if claims := list(self.claims.values()):
+                for claim in await self._queue.store(claims, renew=renew, settled=self.settled):
+                    self._forget(claim)
+
+    async def release(self, claims: list[Claim]) -> None:
+        """Hand sequences over, with all that they have generated."""
+        await self.store()
+        await self._queue.release(claims)
+        for claim in claims:
+            self._forget(claim)
+
+    def _forget(self, claim: Claim) -> None:
+        if self.claims.get(claim.id) is claim:  # otherwise we have claimed it anew since
+            del self.claims[claim.id]
+            self._on_over(claim)

@@ -1,0 +1,102 @@
+"""From settings to a warmed-up engine."""
+
+import json
+import logging
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from common.checkpoint import Checkpoint, reading
+from common.errors import StartupError
+from common.pretrained import load_config, load_tokenizer, max_total_tokens
+from common.queue.messages import PoolRecord
+from common.resources import free_memory_bytes, usable_cores
+from common.settings import WorkerSettings
+from worker.engine.detokenizer import Vocabulary
+from worker.engine.engine import Engine
+from worker.kernels.batch import Chunk
+from worker.kernels.choice import choose_device, choose_kernels
+from worker.kernels.interface import Kernels
+from worker.models.decoder import Decoder, page_bytes
+from worker.models.families import describe
+from worker.models.interface import Capacity
+from worker.models.parameters import load_parameters, stored_dtype
+from worker.models.spec import Spec
+from worker.weights.reader import Weights
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    engine: Engine
+    kernels: Kernels
+    record: PoolRecord
+
+
+def load(checkpoint: Checkpoint, settings: WorkerSettings) -> Loaded:
+    started = time.monotonic()
+    config = load_config(checkpoint)
+    spec, device = describe(config), choose_device(settings.device)
+    context = max_total_tokens(config, settings.max_total_tokens)
+    vocabulary = load_vocabulary(checkpoint, config)
+    weights = Weights(checkpoint.fetch_weights())
+    dtype = getattr(torch, settings.dtype) if settings.dtype else stored_dtype(spec, weights)
+    dtype_name = str(dtype).removeprefix("torch.")
+
+    kernels = choose_kernels(settings.kernels, device, dtype, settings.threads or usable_cores())
+    log.info("Loading %s in %s on %s, with the %s kernels", checkpoint.model_id, dtype_name, device, kernels.name)
+    parameters = load_parameters(spec, weights, kernels, dtype)
+    capacity = _capacity(settings, spec, kernels, context)
+    model = Decoder(spec, parameters, kernels, capacity)
+    model.forward([Chunk([0], start=0, pages=[0])])  # compiles now, so that no request waits for it
+    log.info(
+        "Loaded in %.1f s. The KV cache holds %d tokens, and a sequence up to %d",
+        time.monotonic() - started,
+        capacity.num_pages * capacity.page_size,
+        capacity.max_length,
+    )
+    record = PoolRecord(checkpoint.model_id, checkpoint.commit, dtype_name, capacity.max_length)
+    return Loaded(Engine(model, vocabulary), kernels, record)
+
+
+def load_vocabulary(checkpoint: Checkpoint, config: Any) -> Vocabulary:
+    tokenizer = load_tokenizer(checkpoint)
+    flagged = {id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
+    named_eos = [tokenizer.eos_token_id, config.eos_token_id]
+    if (path := checkpoint.folder / "generation_config.json").exists():
+        with reading(f"the {path.name} of {checkpoint.model_id}"):
+            named_eos.append(json.loads(path.read_bytes()).get("eos_token_id"))
+    eos_ids = {id_ for named in named_eos for id_ in (named if isinstance(named, list) else [named])} - {None}
+    return Vocabulary(
+        tokenizer.backend_tokenizer, frozenset({*flagged, *tokenizer.all_special_ids}), frozenset(eos_ids)
+    )
+
+
+def _capacity(settings: WorkerSettings, spec: Spec, kernels: Kernels, context: int) -> Capacity:
+    on_cpu, page_size = kernels.device.type == "cpu", kernels.page_size
+    free = torch.cuda.mem_get_info(kernels.device)[0] if kernels.device.type == "cuda" else free_memory_bytes()
+    free_pages = free // page_bytes(spec, kernels)
+    if cache_tokens := settings.max_batch_total_tokens:
+        if cache_tokens > free_pages * page_size:
+            raise StartupError(
+                f"--max-batch-total-tokens {cache_tokens} needs more memory than is free: "
+                f"use {free_pages * page_size} or less"
+            )
+    else:
+        affordable = int(free_pages * settings.cache_share(on_cpu)) * page_size
+        cache_tokens = min(affordable, settings.max_batch_size * context)
+    if cache_tokens < (settings.max_total_tokens or 2):
+        raise StartupError(
+            f"the KV cache has memory for only {cache_tokens} tokens: "
+            "raise --cache-memory-fraction, or lower --max-total-tokens"
+        )
+    return Capacity(
+        num_pages=-(-cache_tokens // page_size),
+        page_size=page_size,
+        max_length=min(context, cache_tokens),
+        max_sequences=settings.max_batch_size,
+        max_prefill_tokens=settings.max_batch_prefill_tokens or (192 if on_cpu else 4096),
+    )

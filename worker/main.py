@@ -1,0 +1,59 @@
+"""A worker process, from start to exit."""
+
+import asyncio
+import logging
+import os
+import secrets
+import signal
+import socket
+
+import uvloop
+from redis.asyncio import Redis
+
+from common.checkpoint import Checkpoint
+from common.queue.claims import Claims
+from common.queue.connection import Outages, connect
+from common.queue.keys import Key, pool_id
+from common.queue.subscriber import Subscriber
+from common.settings import WorkerSettings
+from worker.heartbeat import Heartbeat
+from worker.loading import Loaded, load
+from worker.loop import Loop
+
+log = logging.getLogger(__name__)
+
+
+def run_worker(settings: WorkerSettings) -> None:
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        redis = runner.run(connect(settings.redis_url))
+        checkpoint = Checkpoint.find(settings.model_id, settings.revision)
+        loaded = load(checkpoint, settings)
+        runner.run(serve(loaded, redis, pool_id(checkpoint.identity()), settings.graceful_termination_timeout))
+
+
+async def serve(loaded: Loaded, redis: Redis, pool: str, grace_s: float) -> None:
+    """Until SIGTERM or SIGINT, and then until the running requests have ended or been handed over."""
+    queue = Claims(redis, pool, f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}")
+    outages = Outages()
+    loop = Loop(loaded.engine, queue, outages)
+    subscriber = Subscriber(redis, outages)
+    subscriber.subscribe(queue.key(Key.WAKE), loop)
+
+    def on_signal() -> None:
+        log.info("Stopping, with %d sequences to finish or hand over", len(loop.ledger.claims))
+        loop.drain()
+        asyncio.get_running_loop().call_later(grace_s, loop.drain)
+
+    for number in signal.SIGTERM, signal.SIGINT:
+        asyncio.get_running_loop().add_signal_handler(number, on_signal)
+
+    log.info("Worker %s is ready", queue.worker_id)
+    async with redis:
+        async with asyncio.TaskGroup() as tasks:
+            helpers = subscriber, loop.ledger, Heartbeat(loop, loaded, queue, outages)
+            running = [tasks.create_task(helper.run()) for helper in helpers]
+            await loop.run()
+            for task in running:
+                task.cancel()
+        with outages.tolerated():
+            await queue.leave()

@@ -1,0 +1,34 @@
+"""What the engine needs from a model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from worker.kernels.batch import Chunk
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The sizes that the scheduler keeps to, and that a model's buffers are made for."""
+
+    num_pages: int
+    page_size: int
+    max_length: int  # of one sequence, prompt included
+    max_sequences: int
+    max_prefill_tokens: int  # in one step, beside the decodes
+
+    @property
+    def max_step_tokens(self) -> int:
+        return self.max_sequences + self.max_prefill_tokens
+
+    def pages_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.page_size)
+
+
+class Model(Protocol):
+    capacity: Capacity
+
+    def forward(self, chunks: Sequence[Chunk]) -> Tensor:
+        """Logits, `[chunks that want them, vocabulary]`. The caller may change them until the next call."""

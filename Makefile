@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: install serve test check
+.PHONY: install serve test check docs
 
 install: $(VENV)/.installed
 	@scripts/get-redis $(VENV)
@@ -25,3 +25,6 @@ check: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+docs: install
+	$(BIN)/python -c 'from cli import flags, main; print(flags.reference_page(main.ServeSettings), end="")' >docs/settings.md

@@ -60,8 +60,16 @@ def as_variables(settings: Settings) -> dict[str, str]:
     return {name.upper(): "" if value is None else str(value) for name, value in settings}
 
 
-def reference_tables(settings: type[Settings]) -> str:
-    lines = []
+def reference_page(settings: type[Settings]) -> str:
+    lines = [
+        "# Settings",
+        "",
+        "Each flag is also a variable: `--model-id` is `MODEL_ID`. The flag wins. `tokenmill api` and",
+        "`tokenmill worker` take the common flags and their own; `tokenmill serve` takes all.",
+        "",
+        "<!-- Written by `make docs` from common/settings.py. -->",
+        "",
+    ]
     for title, fields in _groups(settings):
         lines += [f"## {title}", "", "| Flag | Default | Meaning |", "|---|---|---|"]
         for name, field in fields.items():

@@ -26,15 +26,18 @@ class Heartbeat:
     async def run(self) -> NoReturn:
         last_progress: object = None
         while True:
+            await asyncio.sleep(INTERVAL_S)
             # A slow step gets on, kernel by kernel. A stuck one does not, and loses its sequences.
             progress = self._loaded.kernels.progress()
             if progress != last_progress or not self._loop.stepping:
-                with self._outages.tolerated():
-                    await self._loop.ledger.store(renew=True)
-                    await self._queue.announce(self._status(), self._loaded.record)
-                self._loop.look_for_work()  # nobody is woken when a lease lapses
+                await self.beat()
             last_progress = progress
-            await asyncio.sleep(INTERVAL_S)
+
+    async def beat(self) -> None:
+        with self._outages.tolerated():
+            await self._loop.ledger.store(renew=True)
+            await self._queue.announce(self._status(), self._loaded.record)
+        self._loop.look_for_work()  # nobody is woken when a lease lapses
 
     def _status(self) -> WorkerStatus:
         scheduler, kernels = self._loaded.engine.scheduler, self._loaded.kernels

@@ -36,6 +36,7 @@ async def serve(loaded: Loaded, redis: Redis, pool: str, grace_s: float) -> None
     queue = Claims(redis, pool, f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}")
     outages = Outages()
     loop = Loop(loaded.engine, queue, outages)
+    heartbeat = Heartbeat(loop, loaded, queue, outages)
     subscriber = Subscriber(redis, outages)
     subscriber.subscribe(queue.key(Key.WAKE), loop)
 
@@ -47,11 +48,11 @@ async def serve(loaded: Loaded, redis: Redis, pool: str, grace_s: float) -> None
     for number in signal.SIGTERM, signal.SIGINT:
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
 
-    log.info("Worker %s is ready", queue.worker_id)
     async with redis:
+        await heartbeat.beat()
+        log.info("Worker %s is ready", queue.worker_id)
         async with asyncio.TaskGroup() as tasks:
-            helpers = subscriber, loop.ledger, Heartbeat(loop, loaded, queue, outages)
-            running = [tasks.create_task(helper.run()) for helper in helpers]
+            running = [tasks.create_task(helper.run()) for helper in (subscriber, loop.ledger, heartbeat)]
             await loop.run()
             for task in running:
                 task.cancel()

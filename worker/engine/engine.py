@@ -24,8 +24,8 @@ class Engine:
 
     def __init__(self, model: Model, vocabulary: Vocabulary) -> None:
         self.scheduler = Scheduler(model.capacity)
-        self._model = model
-        self._vocabulary = vocabulary
+        self.model = model
+        self.vocabulary = vocabulary
         self._live: dict[str, tuple[Sequence, Output]] = {}
 
     def __len__(self) -> int:
@@ -35,10 +35,10 @@ class Engine:
         self, id_: str, request: Request, generated: Iterable[int] = (), *, background: bool = False
     ) -> Failure | None:
         """Start a sequence, or carry on with one that has `generated` some tokens elsewhere."""
-        length, limit = len(request.prompt) + request.max_new_tokens, self._model.capacity.max_length
+        length, limit = len(request.prompt) + request.max_new_tokens, self.model.capacity.max_length
         if length > limit:
             return Failure(f"the request needs {length} tokens, but this worker holds at most {limit}")
-        sequence, output = Sequence(id_, list(request.prompt), background), Output(request, self._vocabulary)
+        sequence, output = Sequence(id_, list(request.prompt), background), Output(request, self.vocabulary)
         for token_id in generated:
             sequence.tokens.append(token_id)
             output.push(Choice(token_id, logprob=0.0, alternatives=[]))
@@ -56,7 +56,7 @@ class Engine:
         plan = self.scheduler.plan()
         if not plan:
             return {}
-        logits = self._model.forward([_chunk(work) for work in plan])
+        logits = self.model.forward([_chunk(work) for work in plan])
         for work in plan:
             self.scheduler.record(work)
         ready = [self._live[work.sequence.id] for work in plan if not work.sequence.num_pending]

@@ -25,10 +25,6 @@ class PagePool:
     def num_free(self) -> int:
         return self.num_pages - len(self._holders)
 
-    @property
-    def num_idle(self) -> int:
-        return len(self._idle)
-
     def find(self, hashes: Iterable[bytes]) -> list[int]:
         """The pages of the longest cached prefix."""
         return [self._page_of[digest] for digest in takewhile(self._page_of.__contains__, hashes)]

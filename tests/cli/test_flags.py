@@ -1,0 +1,73 @@
+import socket
+from pathlib import Path
+
+import pytest
+
+from cli.flags import as_variables, reference_page
+from cli.main import parse
+from cli.serve import divide
+from common.errors import StartupError
+from common.settings import ServeSettings
+
+
+def test_a_flag_wins_over_its_variable(monkeypatch):
+    monkeypatch.setenv("PORT", "81")
+    monkeypatch.setenv("MAX_TOTAL_TOKENS", "99")
+    _, settings = parse(["serve", "-p", "82"])
+    assert (settings.port, settings.max_total_tokens) == (82, 99)
+
+
+def test_the_machine_s_own_name_in_hostname_opens_no_port_to_others(monkeypatch):
+    monkeypatch.setenv("HOSTNAME", socket.gethostname())
+    assert parse(["api"])[1].hostname == "127.0.0.1"
+    monkeypatch.setenv("HOSTNAME", "0.0.0.0")
+    assert parse(["api"])[1].hostname == "0.0.0.0"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("serve --modelid x", "does not take --modelid: did you mean --model-id"),
+        ("worker --port 1", "`worker` does not take --port"),
+        ("serve --port", "--port.*expected one argument"),
+        ("serve --port many", "--port many is wrong: it should be a valid integer"),
+        ("serve --workers 0", "--workers 0 is wrong: it should be greater than 0"),
+        ("serve --dtype int3", "--dtype int3 is wrong: it should be 'bfloat16'"),
+        ("serve --max-input-tokens 9 --max-total-tokens 9", "--max-input-tokens must be less"),
+        ("serve --max-batch-total-tokens 8 --max-total-tokens 9", "--max-batch-total-tokens must be at least"),
+        ("sevre", "invalid choice"),
+    ],
+)
+def test_mistakes_are_named(arguments, message):
+    with pytest.raises(StartupError, match=message):
+        parse(arguments.split())
+
+
+def test_a_wrong_variable_is_named_as_one(monkeypatch):
+    monkeypatch.setenv("THREADS", "all")
+    with pytest.raises(StartupError, match="the variable THREADS=all"):
+        parse(["worker"])
+
+
+def test_settings_survive_the_trip_to_a_child(monkeypatch):
+    _, settings = parse(["serve", "--dtype", "float16", "--log-level", "DEBUG", "--queue-timeout", "0.5"])
+    for name, value in as_variables(settings).items():
+        monkeypatch.setenv(name, value)
+    assert parse(["serve"])[1] == settings
+
+
+def test_threads_gpus_and_memory_are_dealt_out():
+    on_cpu = divide(ServeSettings(workers=3, threads=8, cache_memory_fraction=0.6), num_gpus=0)
+    assert [share.threads for share in on_cpu] == [3, 3, 2]
+    assert [share.cache_memory_fraction for share in on_cpu] == pytest.approx([0.2] * 3)
+    on_gpus = divide(ServeSettings(workers=3, threads=1), num_gpus=2)
+    assert [(share.device, share.threads, share.cache_memory_fraction) for share in on_gpus] == [
+        ("cuda:0", 1, 0.4),
+        ("cuda:1", 1, 0.8),
+        ("cuda:0", 1, 0.4),
+    ]
+
+
+def test_the_reference_page_is_current():
+    page = (Path(__file__).parents[2] / "docs/settings.md").read_text()
+    assert page == reference_page(ServeSettings), "run `make docs`"

@@ -1,0 +1,111 @@
+"""The installed command, as a user runs it."""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from tests.support.checkpoints import SMOLLM
+from tests.support.cluster import eventually, free_port
+from tests.support.http import chat
+
+TOKENMILL = str(Path(sys.executable).with_name("tokenmill"))
+
+
+@contextmanager
+def serving(folder, *flags):
+    """Yields the process and its ready line."""
+    command = [TOKENMILL, "serve", "--port", str(free_port()), "--data-dir", folder / "data", *flags]
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True, start_new_session=True) as process:
+        try:
+            line = process.stdout.readline()
+            assert line.startswith("Ready")
+            yield process, line
+        finally:
+            process.kill()
+
+
+def url_in(line):
+    return re.search(r"http://[\d.]+:\d+", line)[0]
+
+
+def is_running(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def fails(*arguments, **variables):
+    result = subprocess.run(
+        [TOKENMILL, *map(str, arguments)], capture_output=True, text=True, env=os.environ | variables
+    )
+    assert result.returncode == 2, result.stderr
+    assert "Traceback" not in result.stderr
+    return result.stderr.splitlines()
+
+
+def test_the_ready_line_s_curl_streams_from_the_default_model(tmp_path):
+    for package in "api", "cli", "common", "worker":  # a user's own, in the current folder
+        (tmp_path / package).mkdir()
+        (tmp_path / package / "__init__.py").write_text("raise SystemExit('shadowed')")
+    with serving(tmp_path) as (process, line):
+        assert SMOLLM in line
+        output = subprocess.run(line.partition("Try: ")[2], shell=True, capture_output=True, text=True).stdout
+        assert json.loads(output.rpartition("data: ")[2])["generated_text"]
+
+        body = chat("What is the capital of France?", temperature=0, ignore_eos=False)
+        (choice,) = httpx.post(f"{url_in(line)}/v1/chat/completions", json=body, timeout=60).json()["choices"]
+        assert ("Paris" in choice["message"]["content"], choice["finish_reason"]) == (True, "stop")
+
+        (api,) = (child for child in psutil.Process(process.pid).children() if child.cmdline()[-1] == "api")
+        if psutil.LINUX:
+            assert not [mapped.path for mapped in api.memory_maps() if "torch" in mapped.path]
+        assert "--data-dir" in fails("serve", "--port", free_port(), "--data-dir", tmp_path / "data")[0]
+
+
+@pytest.mark.parametrize(("number", "workers"), [(signal.SIGINT, 2), (signal.SIGTERM, 1), (signal.SIGKILL, 1)])
+def test_no_process_is_left_behind(tmp_path, tiny, number, workers):
+    with serving(tmp_path, "--model-id", tiny, "--workers", str(workers)) as (process, line):
+        assert len(httpx.get(f"{url_in(line)}/workers").json()) == workers
+        children = psutil.Process(process.pid).children(recursive=True)
+        assert len(children) == workers + 3
+        os.killpg(process.pid, number)  # as a terminal does
+        assert process.wait(60) == (-number if number == signal.SIGKILL else 0)
+        eventually(lambda: not any(map(is_running, children)), timeout=10)
+
+
+def test_a_worker_that_cannot_start_ends_serve_with_its_error(tmp_path, tiny):
+    lines = fails("serve", "--model-id", tiny, "--port", free_port(), "--data-dir", tmp_path, "--device", "abacus")
+    assert lines[-1].startswith("tokenmill: --device abacus is not usable")
+
+
+def test_a_taken_port_gets_one_line():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert fails("serve", "--port", port) == [
+            f"tokenmill: port {port} is taken: stop what is using it, or choose another with --port"
+        ]
+
+
+@pytest.mark.parametrize("role", ["serve", "api", "worker"])
+def test_an_unreachable_redis_gets_one_line_without_its_password(role):
+    (line,) = fails(role, REDIS_URL=f"redis://:hunter2@127.0.0.1:{free_port()}", PORT=str(free_port()))
+    assert "does not answer" in line
+    assert "--redis-url" in line
+    assert "hunter2" not in line
+
+
+@pytest.mark.parametrize("model_id", ["./missing", "nobody/nothing", "not a name"])
+def test_an_unknown_model_gets_one_line(tmp_path, model_id):
+    (line,) = fails("serve", "--model-id", model_id, "--port", free_port(), "--data-dir", tmp_path, HF_HUB_OFFLINE="1")
+    assert model_id in line
+    assert "--model-id" in line

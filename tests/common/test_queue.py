@@ -1,0 +1,213 @@
+"""The scripts, on a real Redis."""
+
+import pytest
+
+from common.errors import ErrorType
+from common.generation import Finish, FinishReason, Request, Room, Token
+from common.queue.claims import Claims
+from common.queue.connection import connect
+from common.queue.jobs import Job, Jobs, QueueFull
+from common.queue.keys import Key, new_job_id, pool_of
+from common.queue.messages import Aborted, Lane, Status
+
+POOL = "0" * 12
+PLENTY = Room(100, 10_000, 10_000)
+CANCELLED = Aborted(ErrorType.CANCELLED, "no more")
+
+
+@pytest.fixture
+async def jobs(redis_server):
+    async with await connect(redis_server.url) as redis:
+        yield Jobs(redis, POOL)
+
+
+@pytest.fixture
+def worker(jobs):
+    return Claims(jobs.redis, POOL, "first")
+
+
+@pytest.fixture
+def other(jobs):
+    return Claims(jobs.redis, POOL, "second")
+
+
+async def submit(jobs, *lengths, lane=Lane.INTERACTIVE, limit=100, watched=False):
+    job = Job(new_job_id(POOL), [Request([7] * length, 9) for length in lengths or [3]], b"", lane, 60, watched)
+    await jobs.enqueue(job, limit)
+    return job
+
+
+async def claim(worker, room=PLENTY, settled=True):
+    return (await worker.claim(room, room, settled=settled))[0]
+
+
+def write(claim, *ids, finish=False):
+    for id_ in ids:
+        position = len(claim.inherited) + len(claim.records)
+        last = Finish(FinishReason.LENGTH) if finish and id_ == ids[-1] else None
+        claim.add(Token(position, id_, "x", -1.0, False, finish=last))
+
+
+async def logged(jobs, job):
+    return [getattr(event, "token", event) for event in (await jobs.read(job.id)).events]
+
+
+async def logged_ids(jobs, job):
+    return [token.id for token in await logged(jobs, job)]
+
+
+async def lapse(jobs):
+    """Age every lease, rather than wait."""
+    queue = jobs.key(Key.QUEUE, Lane.INTERACTIVE)
+    for entry in await jobs.redis.xpending_range(queue, "workers", "-", "+", 100):
+        await jobs.redis.xclaim(queue, "workers", entry["consumer"], 0, [entry["message_id"]], idle=60_000)
+
+
+async def assert_queue_empty(jobs):
+    queue = jobs.key(Key.QUEUE, Lane.INTERACTIVE)
+    assert await jobs.redis.xlen(queue) == 0
+    assert (await jobs.redis.xpending(queue, "workers"))["pending"] == 0
+
+
+async def test_a_job_completes_with_its_last_sequence(jobs, worker):
+    job = await submit(jobs, 3, 4)
+    assert (await jobs.read(job.id)).status is Status.QUEUED
+    first, second = await claim(worker)
+    assert [first.request, second.request] == job.requests
+
+    write(first, 1, 2, finish=True)
+    write(second, 3)
+    assert await worker.store([first, second]) == [first]
+    assert (await jobs.read(job.id)).status is Status.RUNNING
+    write(second, 4, finish=True)
+    assert await worker.store([second]) == [second]
+
+    state = await jobs.read(job.id)
+    assert (state.status, state.attempts, state.worker) == (Status.COMPLETED, 1, "first")
+    assert await logged_ids(jobs, job) == [1, 2, 3, 4]
+    assert 0 < await jobs.redis.ttl(jobs.key(Key.JOB, job.id)) <= 60
+    assert 0 < await jobs.redis.ttl(jobs.key(Key.LOG, job.id)) <= 60
+    await assert_queue_empty(jobs)
+
+
+async def test_a_worker_claims_only_what_its_next_step_can_prefill(jobs, worker, other):
+    await submit(jobs, 60, 60, 60, 60)
+    claims, more = await worker.claim(Room(10, 100, 1000), Room(10, 100, 1000), settled=True)
+    assert ([claim.index for claim in claims], more) == ([0, 1], True)
+    assert await claim(worker, Room(10, 100, 59)) == []
+    assert [claim.index for claim in await claim(other)] == [2, 3]
+
+
+async def test_interactive_work_is_claimed_first(jobs, worker):
+    await submit(jobs, lane=Lane.BACKGROUND)
+    urgent = await submit(jobs)
+    assert [claim.job_id for claim in await claim(worker, Room(1, 100, 100))] == [urgent.id]
+
+
+async def test_the_queue_is_bounded_and_a_repeated_enqueue_is_harmless(jobs):
+    job = await submit(jobs, 3, 3, limit=3)
+    await jobs.enqueue(job, 3)
+    with pytest.raises(QueueFull):
+        await submit(jobs, 3, 3, limit=3)
+    await submit(jobs, limit=3)
+    assert await jobs.redis.xlen(jobs.key(Key.QUEUE, Lane.INTERACTIVE)) == 3
+
+
+async def test_a_step_that_is_sent_twice_is_logged_once(jobs, worker):
+    job = await submit(jobs)
+    (ours,) = await claim(worker)
+    write(ours, 1, 2)
+    await worker.store([ours])
+    ours.num_stored = 0  # as if the answer had been lost
+    write(ours, 3)
+    await worker.store([ours])
+    assert await logged_ids(jobs, job) == [1, 2, 3]
+
+
+async def test_a_worker_resends_what_the_log_has_lost(jobs, worker):
+    job = await submit(jobs)
+    (ours,) = await claim(worker)
+    write(ours, 1, 2, 3)
+    await worker.store([ours])
+    await jobs.redis.rpop(jobs.key(Key.LOG, job.id), 2)
+    await jobs.redis.hset(jobs.key(Key.JOB, job.id), "logged:0", 1)
+    write(ours, 4, finish=True)
+    assert await worker.store([ours]) == []
+    assert await worker.store([ours]) == [ours]
+    assert await logged_ids(jobs, job) == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("how", ["released", "lapsed"])
+async def test_a_sequence_moves_with_its_tokens_and_the_old_fence_is_refused(jobs, worker, other, how):
+    job = await submit(jobs)
+    (ours,) = await claim(worker)
+    write(ours, 1, 2)
+    await worker.store([ours])
+    assert await claim(other) == []
+    await (worker.release([ours]) if how == "released" else lapse(jobs))
+
+    (theirs,) = await claim(other)
+    assert theirs.inherited == [1, 2]
+    write(ours, 99)
+    write(theirs, 3)
+    assert await worker.store([ours]) == [ours]
+    await other.store([theirs])
+    assert await logged_ids(jobs, job) == [1, 2, 3]
+    assert (await jobs.read(job.id)).attempts == 2
+
+
+async def test_a_renewed_lease_is_kept_and_none_is_taken_just_after_an_outage(jobs, worker, other):
+    await submit(jobs)
+    (ours,) = await claim(worker)
+    await lapse(jobs)
+    assert await claim(other, settled=False) == []
+    await worker.store([ours], renew=True)
+    assert await claim(other) == []
+
+
+async def test_cancelling_ends_queued_and_running_sequences_alike(jobs, worker):
+    job = await submit(jobs, 3, 3)
+    (ours,) = await claim(worker, Room(1, 100, 100))
+    for _ in range(2):
+        await jobs.abort(job.id, Status.CANCELLED, CANCELLED)
+    write(ours, 1)
+    assert await worker.store([ours]) == [ours]
+    assert await logged(jobs, job) == [CANCELLED]
+    await assert_queue_empty(jobs)
+
+
+async def test_one_failed_sequence_fails_its_job(jobs, worker):
+    job = await submit(jobs, 3, 3)
+    claims = await claim(worker)
+    claims[0].fail(Aborted(ErrorType.GENERATION, "broken"))
+    assert await worker.store(claims) == claims
+    assert (await jobs.read(job.id)).status is Status.FAILED
+    await assert_queue_empty(jobs)
+
+
+async def test_a_direct_request_lives_while_it_is_watched(jobs, worker):
+    kept, running = await submit(jobs, watched=True), await submit(jobs, watched=True)
+    claims = await claim(worker)
+    queued = await submit(jobs, watched=True)
+    for job in kept, running, queued:
+        await jobs.redis.hset(jobs.key(Key.JOB, job.id), "watched_until", 0)
+    await jobs.watch([kept.id])
+
+    assert await worker.store(claims, renew=True, settled=True) == claims[1:]
+    assert await claim(worker) == []
+    for job in running, queued:
+        assert [event.error_type for event in await logged(jobs, job)] == [ErrorType.CANCELLED]
+
+
+async def test_a_lost_group_is_made_again_and_an_evicted_job_is_skipped(jobs, worker):
+    await claim(worker)
+    evicted, kept = await submit(jobs), await submit(jobs)
+    await jobs.redis.xgroup_destroy(jobs.key(Key.QUEUE, Lane.INTERACTIVE), "workers")
+    await jobs.redis.delete(jobs.key(Key.JOB, evicted.id))
+    assert [claim.job_id for claim in await claim(worker)] == [kept.id]
+
+
+def test_only_an_id_names_a_pool():
+    job_id = new_job_id(POOL)
+    assert pool_of(job_id) == POOL
+    assert {pool_of(text) for text in ("", "*", job_id + "\n", job_id[:-1] + "}")} == {None}

@@ -1,0 +1,46 @@
+import os
+
+import pytest
+
+from common.settings import ServeSettings
+from tests.support.checkpoints import save_tiny
+from tests.support.cluster import Cluster, RedisServer
+
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+for name in ServeSettings.model_fields:
+    os.environ.pop(name.upper(), None)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny Llama."""
+    return save_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def redis_server():
+    server = RedisServer()
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def cluster(tmp_path, tiny):
+    """A Redis, to which the test adds its own processes."""
+    with Cluster(tmp_path, tiny) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def shared_cluster(tmp_path_factory, tiny):
+    with Cluster(tmp_path_factory.mktemp("shared"), tiny) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def api(shared_cluster):
+    """An API with one worker, for tests that harm neither."""
+    shared_cluster.worker()
+    api = shared_cluster.api()
+    assert api.workers()
+    return api

@@ -1,0 +1,56 @@
+import pytest
+
+from tests.support.cluster import eventually
+from tests.support.http import chat, completion, events, native, numbered_events
+
+ENDLESS = native(max_new_tokens=8000)
+DIALECTS = {
+    "/generate": native(do_sample=True, seed=1, details=True),
+    "/v1/completions": completion(["a", "b"], logprobs=2),
+    "/v1/chat/completions": chat("a", stop=["e"]),
+}
+
+
+def comparable(answer):
+    return {key: value for key, value in answer.items() if key not in ("id", "created", "usage")}
+
+
+@pytest.mark.parametrize("route", DIALECTS)
+def test_a_polled_job_equals_the_direct_answer(api, route):
+    direct = api.http.post(route, json=DIALECTS[route])
+    submitted = api.http.post("/jobs", json=DIALECTS[route])
+    assert submitted.status_code == 202
+    job = api.http.get(submitted.headers["location"], params={"wait": 60}).json()
+
+    assert (job["status"], job["attempts"], job["error"]) == ("completed", 1, None)
+    assert job["worker"] == api.workers()[0]["id"]
+    assert job["created_at"] <= job["started_at"] <= job["ended_at"]
+    assert comparable(job["result"]) == comparable(direct.json())
+    assert api.job(direct.headers["x-job-id"])["result"] == direct.json()
+
+
+def test_a_stream_resumes_after_any_event(api):
+    direct = api.http.post("/v1/completions", json=completion(n=2, stream=True, stream_options={"include_usage": True}))
+    expected = list(numbered_events(direct))
+    assert [number for number, _ in expected] == list(range(1, 43))
+    for last in range(43):
+        resumed = api.http.get(f"/jobs/{direct.headers['x-job-id']}/stream", headers={"last-event-id": str(last)})
+        assert list(numbered_events(resumed)) == expected[last:]
+
+
+def test_a_running_job_shows_its_text_and_can_be_cancelled(api):
+    job_id = api.submit(ENDLESS)
+    eventually(lambda: api.job(job_id)["text"])
+    assert api.job(job_id, wait=0.05)["status"] == "running"
+    with api.http.stream("GET", f"/jobs/{job_id}/stream") as following:
+        job = api.http.delete(f"/jobs/{job_id}").json()
+        *tokens, last = events(following)
+    assert (job["status"], job["result"], job["generated_tokens"]) == ("cancelled", None, len(tokens))
+    assert last == job["error"] == {"error": "The job was cancelled", "error_type": "cancelled"}
+
+
+def test_leaving_a_job_s_stream_does_not_cancel_it(api):
+    job_id = api.submit(native(max_new_tokens=500))
+    with api.http.stream("GET", f"/jobs/{job_id}/stream") as following:
+        next(numbered_events(following))
+    assert api.job(job_id, wait=60)["status"] == "completed"

@@ -1,0 +1,193 @@
+"""Real Redis, API and worker processes, started and stopped one by one."""
+
+import json
+import multiprocessing
+import os
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import redis
+
+from cli.private_redis import PrivateRedis, find_server
+
+# Forking from a process that has done the imports saves each start several seconds.
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(
+    ["api.main", "worker.main", "worker.kernels.cpu.backend", "transformers.models.llama.configuration_llama"]
+)
+
+
+def eventually(condition, timeout=60):
+    """Its first true result."""
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class RedisServer:
+    def __init__(self, *options):
+        self._folder = tempfile.TemporaryDirectory(prefix="redis-")
+        self.folder = Path(self._folder.name)
+        self._redis = PrivateRedis(find_server(), self.folder, self.folder / "socket")
+        self._options = options
+        self.url = self._redis.url
+        self.client = redis.Redis.from_url(self.url)
+        self.start()
+
+    def start(self):
+        self.process = subprocess.Popen([*self._redis.command, *self._options])
+        eventually(self._redis.is_ready)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+        self.client.connection_pool.disconnect()
+
+    def close(self):
+        self.kill()
+        self._folder.cleanup()
+
+
+def _run_role(role, settings, log_path, prepare):
+    from api.main import run_api
+    from common.logs import configure_logs
+    from common.settings import ApiSettings, WorkerSettings
+    from worker.main import run_worker
+
+    with Path(log_path).open("w") as log:
+        os.dup2(log.fileno(), 2)
+    configure_logs(role, "info")
+    if prepare:
+        prepare()
+    if role == "api":
+        run_api(ApiSettings(**settings))
+    else:
+        run_worker(WorkerSettings(**settings))
+
+
+class Process:
+    def __init__(self, role, settings, log_path, prepare=None):
+        self._log_path = log_path
+        log_path.touch()
+        self._process = FORKS.Process(target=_run_role, args=(role, settings, log_path, prepare))
+        self._process.start()
+        self.pid = self._process.pid
+
+    @property
+    def log(self):
+        return self._log_path.read_text()
+
+    @property
+    def alive(self):
+        return self._process.is_alive()
+
+    def signal(self, number):
+        os.kill(self.pid, number)
+
+    def kill(self):
+        if self.alive:
+            self.signal(signal.SIGKILL)
+        return self.wait()
+
+    def wait(self, timeout=60):
+        self._process.join(timeout)
+        return self._process.exitcode
+
+    def wait_for_log(self, text):
+        def logged():
+            alive = self.alive
+            assert text in self.log or alive, self.log
+            return text in self.log
+
+        eventually(logged, timeout=180)
+
+
+class Api(Process):
+    def __init__(self, settings, log_path, prepare=None):
+        settings = {"port": free_port()} | settings
+        super().__init__("api", settings, log_path, prepare)
+        self.port = settings["port"]
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+
+    def answers(self):
+        assert self.alive, self.log
+        try:
+            return self.http.get("/v1/models")
+        except httpx.TransportError:
+            return False
+
+    def raw_request(self, path, body):
+        """A socket that has sent a request, and reads nothing unless told to."""
+        content = json.dumps(body)
+        head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Type: application/json\r\nContent-Length: {len(content)}"
+        connection = socket.create_connection(("127.0.0.1", self.port))
+        connection.sendall(f"{head}\r\n\r\n{content}".encode())
+        return connection
+
+    def workers(self):
+        return self.http.get("/workers").json()
+
+    def job(self, job_id, wait=0):
+        return self.http.get(f"/jobs/{job_id}", params={"wait": wait}).json()
+
+    def submit(self, body):
+        response = self.http.post("/jobs", json=body)
+        assert response.status_code == 202, response.text
+        return response.json()["id"]
+
+
+class Cluster:
+    def __init__(self, folder, model_id, redis_options=()):
+        self._folder = folder
+        self.redis = RedisServer(*redis_options)
+        self.settings = {"model_id": str(model_id), "redis_url": self.redis.url}
+        self.processes = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.processes:
+            process.kill()
+            print(process.log)  # pytest shows it for a test that fails
+        self.redis.close()
+
+    def api(self, prepare=None, **settings):
+        api = Api(self.settings | settings, self._next_log(), prepare)
+        self.processes.append(api)
+        eventually(api.answers)
+        return api
+
+    def worker(self, prepare=None, wait=True, **settings):
+        settings = self.settings | {"device": "cpu", "threads": 1, "max_batch_total_tokens": 65536} | settings
+        worker = Process("worker", settings, self._next_log(), prepare)
+        self.processes.append(worker)
+        if wait:
+            worker.wait_for_log("is ready")
+        return worker
+
+    def assert_clean(self):
+        """No entry, channel or job without an expiry is left."""
+        client = self.redis.client
+        for queue in client.scan_iter("*:queue:*"):
+            eventually(lambda queue=queue: client.xlen(queue) == 0)
+            assert all(group["pending"] == 0 for group in client.xinfo_groups(queue))
+        eventually(lambda: not client.pubsub_channels("*:events:*"))
+        for key in (*client.scan_iter("*:job:*"), *client.scan_iter("*:log:*")):
+            assert client.ttl(key) != -1, key
+
+    def _next_log(self):
+        return self._folder / f"{len(self.processes)}.log"

@@ -1,0 +1,37 @@
+"""Bodies and server-sent events."""
+
+import json
+
+
+def native(inputs="Once upon a time", **parameters):
+    return {"inputs": inputs, "parameters": {"max_new_tokens": 20, "ignore_eos": True} | parameters}
+
+
+def completion(prompt="Once upon a time", **fields):
+    return {"prompt": prompt, "max_tokens": 20, "ignore_eos": True, "seed": 1} | fields
+
+
+def chat(content="Tell me a story", **fields):
+    messages = [{"role": "user", "content": content}]
+    return {"messages": messages, "max_tokens": 20, "ignore_eos": True, "seed": 1} | fields
+
+
+def _reject(constant):
+    raise AssertionError(f"{constant} is not JSON")
+
+
+def numbered_events(response):
+    """Pairs of id and data, as they arrive. A heartbeat is (None, None)."""
+    pending = b""
+    for chunk in response.iter_bytes():
+        *frames, pending = (pending + chunk).split(b"\n\n")
+        for frame in frames:
+            fields = dict(line.split(b": ", 1) for line in frame.split(b"\n") if line != b":")
+            data = fields.get(b"data", b"null")
+            number = int(fields[b"id"]) if b"id" in fields else None
+            yield number, "[DONE]" if data == b"[DONE]" else json.loads(data, parse_constant=_reject)
+
+
+def events(response):
+    assert response.headers["content-type"] == "text/event-stream", response.read()
+    return [data for _, data in numbered_events(response) if data is not None]

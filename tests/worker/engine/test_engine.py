@@ -1,0 +1,75 @@
+import random
+
+import pytest
+import torch
+
+from common.generation import Request, Sampling
+from tests.support.checkpoints import SMOLLM, oracle, save_tiny
+from tests.support.engines import load_engine, run_all
+from worker.engine.engine import Failure
+
+
+def request(seed, prompt_length=40, new_tokens=40):
+    chance = random.Random(seed)
+    sampling = Sampling(1.0, top_k=seed % 2 * 50, top_p=0.95, repetition_penalty=1.1, seed=seed)
+    return Request([chance.randrange(2, 400) for _ in range(prompt_length)], new_tokens, sampling, ignore_eos=True)
+
+
+def essence(tokens):
+    return [(token.id, token.text, token.logprob) for token in tokens]
+
+
+@pytest.mark.parametrize("model", ["tiny", SMOLLM])
+def test_a_seed_gives_the_same_bits_alone_in_company_cached_and_preempted(tiny, model):
+    model_id, ours = tiny if model == "tiny" else model, {"ours": request(0)}
+    engine = load_engine(model_id)
+    alone = essence(run_all(engine, ours)["ours"])
+
+    cached = run_all(engine, ours)["ours"]
+    assert cached[-1].finish.cached_tokens == 32
+    assert essence(cached) == alone
+
+    crowd = {str(seed): request(seed, 3 + 2 * seed, 20 + seed) for seed in range(1, 16)}
+    engine = load_engine(model_id, max_batch_prefill_tokens=23, threads=1)
+    assert essence(run_all(engine, crowd | ours)["ours"]) == alone
+
+    # Pages run out while two decode, and ours is the younger.
+    engine = load_engine(model_id, max_batch_total_tokens=128)
+    assert essence(run_all(engine, {"elder": request(1, 30, 70)} | ours)["ours"]) == alone
+    assert engine.scheduler.num_preemptions
+
+
+def test_greedy_output_is_that_of_transformers(tiny):
+    prompt = request(3).prompt
+    expected = oracle(tiny).generate(torch.tensor([prompt]), max_new_tokens=30, do_sample=False)[0, len(prompt) :]
+    assert [token.id for token in run_all(load_engine(tiny), {"a": Request(prompt, 30)})["a"]] == expected.tolist()
+
+
+def test_a_sequence_carries_on_from_any_token(tiny):
+    engine = load_engine(tiny)
+    whole = run_all(engine, {"a": request(4)})["a"]
+    for cut in range(1, len(whole)):
+        engine.add("a", request(4), [token.id for token in whole[:cut]])
+        assert engine.step()["a"][:-1] == whole[cut][:-1]
+        engine.remove("a")
+    assert engine.scheduler.pool.num_free == engine.scheduler.pool.num_pages
+
+
+def test_logits_that_are_not_finite_fail_one_request(tmp_path):
+    save_tiny(tmp_path)
+    model = oracle(tmp_path)
+    model.model.embed_tokens.weight[402] = torch.nan
+    model.save_pretrained(tmp_path)
+    engine = load_engine(tmp_path, max_batch_total_tokens=64)
+    good = {"good": Request([5, 6, 7], 30, ignore_eos=True)}
+    expected = run_all(engine, good)
+
+    outputs = run_all(engine, {"bad": Request([402] * 20, 10)} | good)
+    assert [type(outcome) for outcome in outputs["bad"]] == [Failure]
+    assert outputs["good"] == expected["good"]  # it also grows into the pages that the bad one filled with NaN
+
+
+def test_a_request_too_long_for_this_worker_is_answered(tiny):
+    engine = load_engine(tiny, max_batch_total_tokens=64)
+    assert "at most 64" in engine.add("a", request(0)).message
+    assert not len(engine)

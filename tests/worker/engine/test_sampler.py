@@ -1,0 +1,105 @@
+import math
+import random
+
+import pytest
+import torch
+from transformers import (
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from common.generation import Sampling
+from worker.engine.sampler import Row, sample
+
+VOCAB = 3000
+
+
+def random_row(chance, num_alternatives=0):
+    sampling = Sampling(
+        temperature=chance.choice([0, 0.3, 1, 2.5]),
+        top_k=chance.choice([0, 0, 1, 40, 64, 500, 2000, 10**6]),
+        top_p=chance.choice([1, 1, 0.1, 0.9, 0.99]),
+        min_p=chance.choice([0, 0, 0.001, 0.2]),
+        repetition_penalty=chance.choice([1, 1, 0.7, 1.5]),
+        seed=chance.getrandbits(64),
+    )
+    return Row(sampling, [chance.randrange(VOCAB) for _ in range(chance.randint(1, 600))], num_alternatives)
+
+
+def expected_logprobs(logits, row):
+    sampling = row.sampling
+    steps = [RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))]
+    if sampling.temperature:
+        steps += [TemperatureLogitsWarper(float(sampling.temperature)), TopKLogitsWarper(sampling.top_k or VOCAB)]
+        steps += [TopPLogitsWarper(sampling.top_p)] if sampling.top_p < 1 else []
+        steps += [MinPLogitsWarper(sampling.min_p)]
+    scores = logits[None].double()
+    for step in steps:
+        scores = step(torch.tensor([row.history]), scores)
+    return scores[0].log_softmax(0)
+
+
+def test_the_distribution_is_that_of_transformers_processors():
+    chance = random.Random(0)
+    logits = torch.randn(200, VOCAB, generator=torch.manual_seed(0)) * 3
+    rows = [random_row(chance, num_alternatives=20) for _ in logits]
+    for own, row, choice in zip(logits, rows, sample(logits.clone(), rows), strict=True):
+        expected = expected_logprobs(own, row)
+        assert choice.logprob == pytest.approx(expected[choice.id].item(), abs=1e-4)
+        best = [(id_, pytest.approx(expected[id_].item(), abs=1e-4)) for id_ in expected.topk(20).indices.tolist()]
+        assert choice.alternatives == [pair for pair in best if expected[pair[0]] > -math.inf]
+        assert row.sampling.temperature or choice.id == expected.argmax()
+
+
+def test_a_row_gets_the_same_in_any_batch():
+    chance = random.Random(1)
+    logits = (torch.randn(150, VOCAB + 1, generator=torch.manual_seed(1)) * 3).bfloat16().float()  # with ties
+    rows = [random_row(chance) for _ in logits]
+    alone = [sample(own[None].clone(), [row])[0] for own, row in zip(logits, rows, strict=True)]
+    assert sample(logits.clone(), rows) == alone
+
+
+@pytest.mark.parametrize("filters", [{}, {"top_k": 4}, {"top_p": 0.8}])
+@pytest.mark.parametrize("vary", ["seed", "position"])
+def test_frequencies_follow_the_distribution(filters, vary):
+    logits, count = torch.tensor([0.5, 2.0, -1.0, 1.5, 0.0, 1.0]), 6000
+    rows = [
+        Row(Sampling(0.9, seed=draw if vary == "seed" else 7, **filters), range(draw if vary == "position" else 1))
+        for draw in range(1, count + 1)
+    ]
+    ids = torch.tensor([choice.id for choice in sample(logits.repeat(count, 1), rows)])
+    expected = expected_logprobs(logits, rows[0]).exp() * count
+    observed = ids.bincount(minlength=6)
+    assert observed[expected == 0].sum() == 0
+    assert ((observed - expected) ** 2 / expected)[expected > 0].sum() < 21  # chi-squared, p = 0.001
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"temperature": 1e-300}, {"temperature": 2e-5}, {"top_p": 0.0}, {"top_p": 1e-300}, {"min_p": 1.0}, {"top_k": 1}],
+)
+def test_extreme_settings_are_greedy(settings):
+    logits = torch.randn(1, VOCAB, generator=torch.manual_seed(2)) * 1e4
+    (choice,) = sample(logits.clone(), [Row(Sampling(**{"temperature": 1.0} | settings), [1])])
+    assert choice.id == logits.argmax()
+    assert math.isfinite(choice.logprob)
+
+
+@pytest.mark.parametrize("temperature", [0, 1e-4, 1, 1e300])
+@pytest.mark.parametrize("penalty", [1e-300, 1e300])
+@pytest.mark.parametrize("top_p", [0.5, 1])
+def test_huge_settings_still_give_a_token(temperature, penalty, top_p):
+    row = Row(Sampling(temperature, top_p=top_p, repetition_penalty=penalty), [0, 1, 2])
+    (choice,) = sample(torch.tensor([[5.0, -5.0, 0.0, 1.0]]), [row])
+    assert 0 <= choice.id < 4
+    assert math.isfinite(choice.logprob)
+
+
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+def test_logits_that_are_not_finite_fail_their_row_only(poison):
+    logits = torch.tensor([[0.0, 9.0], [poison, 0.0], [9.0, 0.0]])
+    first, second, third = sample(logits, [Row(Sampling(), [0]), Row(Sampling(1.0), [0]), Row(Sampling(1.0), [0])])
+    assert (first.id, second, third.id) == (1, None, 0)

@@ -1,0 +1,156 @@
+"""Scheduler and page pool under random traffic, with a stand-in for the KV cache that notices any wrong read."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from worker.engine.pages import OutOfPages, PagePool
+from worker.engine.scheduler import Scheduler
+from worker.engine.sequence import Sequence
+from worker.models.interface import Capacity
+
+PAGE = 4
+
+
+class Simulation:
+    """A slot holds the whole prefix that it was computed from, as keys and values in effect do."""
+
+    def __init__(self, num_pages=64, max_sequences=8, max_prefill_tokens=16):
+        self.capacity = Capacity(num_pages, PAGE, num_pages * PAGE, max_sequences, max_prefill_tokens)
+        self.scheduler = Scheduler(self.capacity)
+        self.slots = {}
+        self.lengths = {}
+        self.num_computed = 0
+
+    def add(self, tokens, new_tokens, background=False):
+        sequence = Sequence(str(len(self.slots)), list(tokens), background)
+        self.lengths[sequence] = len(tokens) + new_tokens
+        self.scheduler.add(sequence)
+        return sequence
+
+    def remove(self, sequence):
+        self.scheduler.remove(sequence)
+        del self.lengths[sequence]
+
+    def step(self):
+        plan = self.scheduler.plan()
+        assert plan or not self.lengths, "stuck"
+        self.check_limits(plan)
+        holders = Counter(page for sequence in self.scheduler.running for page in sequence.pages)
+        assert len(holders) == self.capacity.num_pages - self.scheduler.pool.num_free
+        for sequence, count in plan:
+            for position in range(sequence.num_computed, sequence.num_computed + count):
+                page = sequence.pages[position // PAGE]
+                assert holders[page] == 1, "wrote to a shared page"
+                self.slots[page, position % PAGE] = sequence.tokens[: position + 1]
+            self.num_computed += count
+        for work in plan:
+            self.scheduler.record(work)
+        for sequence in list(self.scheduler.running):
+            for position in range(sequence.num_computed):
+                assert self.slots[sequence.pages[position // PAGE], position % PAGE] == sequence.tokens[: position + 1]
+            if not sequence.num_pending:
+                sequence.tokens.append(sum(sequence.tokens) % 2)
+                if len(sequence.tokens) == self.lengths[sequence]:
+                    self.remove(sequence)
+        return plan
+
+    def check_limits(self, plan):
+        decoding = [work.sequence.num_pending == 1 for work in plan]
+        assert decoding == sorted(decoding, reverse=True)
+        assert sum(work.num_tokens for work in plan) - sum(decoding) <= self.capacity.max_prefill_tokens
+        assert len(plan) <= len(self.scheduler.running) <= self.capacity.max_sequences
+        assert all(0 <= page < self.capacity.num_pages for work in plan for page in work.sequence.pages)
+
+    def finish(self):
+        for _ in range(20_000):
+            if not self.lengths:
+                return
+            self.step()
+        raise AssertionError("not every request ended")
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_traffic(seed):
+    chance = random.Random(seed)
+    simulation = Simulation(chance.randint(3, 30), chance.randint(1, 8), chance.randint(1, 24))
+    longest = simulation.capacity.max_length
+    stems = [[chance.randrange(2) for _ in range(longest)] for _ in range(3)]
+    for _ in range(150):
+        if chance.random() < 0.3:
+            length = chance.randint(1, longest - 1)
+            shared = chance.randint(0, length)
+            tokens = chance.choice(stems)[:shared] + [chance.randrange(2) for _ in range(length - shared)]
+            simulation.add(tokens, chance.randint(1, longest - length), background=chance.random() < 0.4)
+        if simulation.lengths and chance.random() < 0.08:
+            simulation.remove(chance.choice(list(simulation.lengths)))
+        simulation.step()
+    simulation.finish()
+    assert sorted(simulation.scheduler.pool.take(simulation.capacity.num_pages)) == [
+        *range(simulation.capacity.num_pages)
+    ]
+
+
+def test_a_long_prompt_is_read_in_chunks_beside_decodes():
+    simulation = Simulation()
+    first = simulation.add([1, 2], 20)
+    simulation.step()
+    second = simulation.add(range(40), 1)
+    assert [simulation.step() for _ in range(3)] == [[(first, 1), (second, count)] for count in (16, 16, 8)]
+
+
+def test_a_fully_cached_prompt_still_computes_its_last_token():
+    simulation = Simulation()
+    simulation.add(range(12), 1)
+    simulation.finish()
+    again = simulation.add(range(12), 1)
+    assert simulation.step() == [(again, PAGE)]
+    assert again.num_cached == 8
+
+
+def test_prompts_that_arrive_together_compute_their_prefix_once():
+    simulation = Simulation()
+    for ending in range(5):
+        simulation.add([*range(40), ending, ending], 1)
+    simulation.finish()
+    assert simulation.num_computed == 40 + 5 * 2
+
+
+def test_the_youngest_background_sequence_is_preempted_first():
+    simulation = Simulation(num_pages=9)
+    simulation.add([1] * 3, 30, background=True)
+    young = simulation.add([2] * 3, 30, background=True)
+    simulation.add([3] * 3, 30)
+    while not simulation.scheduler.num_preemptions:
+        simulation.step()
+    assert simulation.scheduler.waiting == [young]
+    simulation.finish()
+    assert simulation.scheduler.num_preemptions <= 3, "it thrashed"
+
+
+def test_background_work_makes_way_for_interactive():
+    simulation = Simulation(num_pages=10, max_prefill_tokens=64)
+    simulation.add([1] * 30, 9, background=True)
+    simulation.step()
+    assert simulation.scheduler.room(background=True).cache_tokens < 20 < simulation.scheduler.room(False).cache_tokens
+    urgent = simulation.add([2] * 20, 5)
+    assert simulation.step() == [(urgent, 20)]
+
+
+def test_pages_are_evicted_least_recently_used_first():
+    pool = PagePool(3)
+    for digest in b"a", b"b", b"c":
+        (page,) = pool.take(1)
+        pool.publish(page, digest)
+        pool.release([page])
+    pool.release(pool.take(0, shared=pool.find([b"a"])))
+    pool.take(1)
+    assert [bool(pool.find([digest])) for digest in (b"a", b"b", b"c")] == [True, False, True]
+
+
+def test_a_refused_request_takes_no_pages():
+    pool = PagePool(2)
+    with pytest.raises(OutOfPages):
+        pool.take(3)
+    assert pool.num_free == 2

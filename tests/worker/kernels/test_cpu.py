@@ -1,0 +1,119 @@
+"""The `cpu` kernels against `reference`, and against themselves in other batches."""
+
+import random
+
+import pytest
+import torch
+
+from worker.kernels.batch import BatchBuffers, Chunk
+from worker.kernels.cpu.backend import CpuKernels
+from worker.kernels.interface import Activation, Heads, Linear, Norm
+from worker.kernels.reference import ReferenceKernels
+
+CPU = torch.device("cpu")
+REFERENCE = ReferenceKernels(CPU, torch.float32)
+
+
+@pytest.fixture(scope="module")
+def cpu():
+    return CpuKernels(num_threads=3)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def run(kernels, operation):
+    kernels.run(lambda _: operation(), BatchBuffers(1, 1, 1, CPU).fill([]))
+
+
+def apply_linear(kernels, layer, x, residual=None):
+    prepared = kernels.prepare(layer)
+    out = torch.empty(len(x), len(layer.weight) // (1 + layer.gated)) if residual is None else residual.clone()
+    run(kernels, lambda: kernels.linear(x, prepared, out, add=residual is not None))
+    return out
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("activation", Activation)
+@pytest.mark.parametrize("gated", [False, True])
+def test_linear(cpu, dtype, activation, gated):
+    for rows, inputs, outputs in (1, 64, 32), (7, 37, 19), (101, 130, 70), (3, 1, 1), (50, 2100, 33):
+        width = outputs * (1 + gated)
+        layer = Linear((torch.randn(width, inputs) * 2 / inputs**0.5).to(dtype), torch.randn(width), activation, gated)
+        x = torch.randn(rows, inputs)
+        for residual in None, torch.randn(rows, outputs):
+            expected = apply_linear(REFERENCE, layer, x, residual)
+            torch.testing.assert_close(apply_linear(cpu, layer, x, residual), expected, atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("activation", Activation)
+def test_activations_hold_at_extremes(cpu, activation):
+    x = torch.tensor([-1e30, -1e4, -100, -87.5, -20, -1e-30, 0, 1e-30, 20, 88.5, 1e4, 1e30, torch.nan])[:, None]
+    layer = Linear(torch.ones(1, 1), activation=activation)
+    expected = apply_linear(REFERENCE, layer, x)
+    torch.testing.assert_close(apply_linear(cpu, layer, x), expected, atol=1e-6, rtol=1e-6, equal_nan=True)
+
+
+def test_a_row_of_a_linear_layer_is_the_same_in_any_batch(cpu):
+    layer = Linear(torch.randn(90, 1100).bfloat16(), torch.randn(90), Activation.SILU, gated=True)
+    x = torch.randn(110, 1100)
+    whole = apply_linear(cpu, layer, x)
+    for size in (*range(1, 15), 47, 48, 49, 97):
+        assert torch.equal(apply_linear(cpu, layer, x[-size:]), whole[-size:])
+
+
+@pytest.mark.parametrize("width", [1, 16, 50])
+@pytest.mark.parametrize(("centered", "biased"), [(False, False), (True, False), (True, True)])
+def test_norm(cpu, width, centered, biased):
+    norm = Norm(torch.randn(width), torch.randn(width) if biased else None, 1e-5, centered)
+    x, ours, theirs = torch.randn(5, width) + 3, torch.empty(5, width), torch.empty(5, width)
+    run(cpu, lambda: cpu.norm(x, norm, ours))
+    REFERENCE.norm(x, norm, theirs)
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_embed(cpu, dtype):
+    weight, ids = torch.randn(41, 23).to(dtype), torch.arange(41, dtype=torch.int32).flip(0)
+    table, out = cpu.prepare(Linear(weight)), torch.ones(41, 23)
+    run(cpu, lambda: cpu.embed(ids, table, out, add=True))
+    assert torch.equal(out, 1 + weight[ids].float())
+
+
+def attend_in_steps(kernels, heads, sequences, seed):
+    """Feeds each sequence's `qkv` in random chunks, in random company, over a cache full of NaN."""
+    chance = random.Random(seed)
+    pages = chance.sample(range(100), 100)
+    cache = torch.full((100, *kernels.page_shape(heads)), torch.nan)
+    angles = torch.outer(torch.arange(400.0), torch.linspace(1, 0.01, heads.size // 2))
+    rotary = torch.stack([angles.cos(), angles.sin()], dim=1)
+    buffers, outputs = BatchBuffers(1000, 4, 25, CPU), [torch.empty(0, heads.widths[0]) for _ in sequences]
+    while unfinished := [index for index, qkv in enumerate(sequences) if len(outputs[index]) < len(qkv)]:
+        members = chance.sample(unfinished, chance.randint(1, len(unfinished)))
+        parts = [sequences[i][len(outputs[i]) :][: chance.choice([1, 2, 17, 150])] for i in members]
+        chunks = [
+            Chunk([0] * len(p), len(outputs[i]), pages[25 * i :][:25]) for i, p in zip(members, parts, strict=True)
+        ]
+        qkv = torch.cat(parts)
+        out = torch.empty(len(qkv), heads.widths[0])
+
+        def forward(batch, qkv=qkv, out=out):
+            kernels.rotate_and_cache(qkv, heads, rotary, batch, cache)
+            kernels.attend(qkv, heads, batch, cache, out)
+
+        kernels.run(forward, buffers.fill(chunks))
+        for index, part in zip(members, out.split([len(part) for part in parts]), strict=True):
+            outputs[index] = torch.cat([outputs[index], part])
+    return torch.cat(outputs)
+
+
+@pytest.mark.parametrize("shape", [(9, 3, 64), (2, 2, 10), (71, 1, 24), (4, 1, 256)])
+def test_attention_matches_and_does_not_depend_on_chunks(cpu, shape):
+    heads = Heads(*shape, scale=shape[2] ** -0.5)
+    sequences = [torch.randn(length, sum(heads.widths)) * 1.5 for length in (1, 16, 129, 400)]
+    first = attend_in_steps(cpu, heads, sequences, seed=0)
+    torch.testing.assert_close(first, attend_in_steps(REFERENCE, heads, sequences, seed=0), atol=1e-4, rtol=1e-4)
+    for seed in 1, 2:
+        assert torch.equal(attend_in_steps(cpu, heads, sequences, seed), first)

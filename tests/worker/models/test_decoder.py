@@ -1,0 +1,89 @@
+"""Logits against transformers: through prefill, chunks, decode and shared pages."""
+
+import pytest
+import torch
+
+from tests.support.checkpoints import GPT2, SMOLLM, oracle, save_tiny
+from tests.support.engines import load_engine
+from worker.kernels.batch import Chunk
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 5e5,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+VARIANTS = {
+    "llama": {},
+    "llama-bfloat16-in-shards": {"dtype": torch.bfloat16, "shard_size": "50KB"},
+    "llama-float16-tied": {"dtype": torch.float16, "tie_word_embeddings": True},
+    "llama-biases-wide-heads": {"attention_bias": True, "mlp_bias": True, "head_dim": 20, "hidden_act": "gelu"},
+    "llama3-rotary": {"rope_parameters": LLAMA3},
+    "linear-rotary": {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}},
+    "yarn-rotary": {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}},
+    "gpt2": {"family": "gpt2"},
+    "gpt2-untied-unscaled": {
+        "family": "gpt2",
+        "tie_word_embeddings": False,
+        "scale_attn_weights": False,
+        "n_inner": 50,
+    },
+}
+TEXT = (
+    "The mill stood where the river bends, and for two hundred years it ground the valley's grain. When the railway "
+    "came, the farmers sent their harvest to the city instead, and the wheel turned only for visitors. "
+)
+
+
+def worst_error(model, reference, ids):
+    """`ids` has 150 tokens."""
+    other = ids[:64] + ids[:63:-1]
+    expected, expected_other = reference(torch.tensor([ids, other])).logits
+    pages, errors = list(range(20, 0, -2)), []
+
+    def compare(chunks, *wanted):
+        logits = model.forward(chunks)
+        assert len(logits) == len(wanted)
+        errors.extend((row - right).abs().max() for row, right in zip(logits, wanted, strict=True))
+
+    compare([Chunk(ids, 0, range(30, 40))], expected[-1])
+    compare([Chunk(ids[:7], 0, pages, wants_logits=False)])
+    compare([Chunk(ids[7:70], 7, pages)], expected[69])
+    # A decode beside a prompt that starts from the first one's pages.
+    sharing = pages[:4] + list(range(41, 47))
+    compare([Chunk(ids[70:71], 70, pages), Chunk(other[64:120], 64, sharing)], expected[70], expected_other[119])
+    for ours, theirs in zip(range(71, 83), range(120, 132), strict=True):
+        chunks = [Chunk([other[theirs]], theirs, sharing), Chunk([ids[ours]], ours, pages)]
+        compare(chunks, expected_other[theirs], expected[ours])
+    return torch.stack(errors).max()
+
+
+@pytest.mark.parametrize("kernels", ["cpu", "reference"])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_tiny_models(tmp_path, variant, kernels):
+    save_tiny(tmp_path, **VARIANTS[variant])
+    ids = torch.randint(400, (150,)).tolist()
+    assert worst_error(load_engine(tmp_path, kernels=kernels).model, oracle(tmp_path), ids) < 1e-4
+
+
+@pytest.mark.parametrize("model_id", [SMOLLM, GPT2])
+def test_real_models(model_id):
+    reference = oracle(model_id)
+    for kernels in "cpu", "reference":
+        engine = load_engine(model_id, kernels=kernels)
+        ids = engine.vocabulary.tokenizer.encode(TEXT * 4).ids[:150]
+        error = worst_error(engine.model, reference, ids)
+        print(model_id, kernels, error)
+        assert error < 1e-3
+
+
+def test_dtype_rounds_the_weights(tiny):
+    ids = list(range(150))
+    model = load_engine(tiny, dtype="bfloat16").model
+    rounded = oracle(tiny)
+    for parameter in rounded.parameters():
+        if parameter.dim() == 2:
+            parameter.copy_(parameter.bfloat16())
+    assert worst_error(model, rounded, ids) < 1e-4 < worst_error(model, oracle(tiny), ids)

@@ -1,0 +1,92 @@
+import json
+import shutil
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from common.errors import StartupError
+from common.generation import Request
+from tests.support.checkpoints import save_tiny
+from tests.support.engines import load_engine, run_all
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_tensors(folder, change):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors")
+
+
+DAMAGE = {
+    "no tensor model.norm.weight": lambda f: edit_tensors(f, lambda t: t.pop("model.norm.weight")),
+    "no tensor lm_head.weight": lambda f: edit_tensors(f, lambda t: t.pop("lm_head.weight")),
+    r"gate_proj.weight is \[100, 60\]": lambda f: edit_json(f / "config.json", intermediate_size=99),
+    "torch.int8": lambda f: edit_tensors(f, lambda t: t.update({"lm_head.weight": torch.zeros(1, dtype=torch.int8)})),
+    "model.safetensors cannot be read": lambda f: (f / "model.safetensors").write_bytes(b"\0" * 100),
+    "has no model.safetensors": lambda f: (f / "model.safetensors").unlink(),
+    "has no config.json": lambda f: (f / "config.json").unlink(),
+    "config.json of .* cannot be read": lambda f: (f / "config.json").write_text("{"),
+    "tokenizer": lambda f: [path.unlink() for path in f.glob("tokenizer*")],
+    "model type mamba is not supported": lambda f: edit_json(f / "config.json", model_type="mamba"),
+    "activation mish": lambda f: edit_json(f / "config.json", hidden_act="mish"),
+    "quantized": lambda f: edit_json(f / "config.json", quantization_config={"quant_method": "gptq"}),
+    "rotary scaling dynamic": lambda f: edit_json(
+        f / "config.json", rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    ),
+}
+
+
+@pytest.mark.parametrize("cause", DAMAGE)
+def test_a_checkpoint_that_cannot_be_served_is_refused_in_one_line(folder, cause):
+    DAMAGE[cause](folder)
+    with pytest.raises(StartupError, match=cause) as caught:
+        load_engine(folder)
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"device": "abacus"}, "--device abacus"),
+        ({"max_total_tokens": 9000, "max_batch_total_tokens": 9000}, "use 8192 or less"),
+        ({"max_batch_total_tokens": 10**14}, "more memory than is free"),
+        ({"max_batch_total_tokens": None, "cache_memory_fraction": 1e-12}, "--cache-memory-fraction"),
+    ],
+)
+def test_impossible_settings_are_refused(tiny, settings, cause):
+    with pytest.raises(StartupError, match=cause):
+        load_engine(tiny, **settings)
+
+
+def test_tied_weights_may_be_stored_under_the_head(tmp_path):
+    save_tiny(tmp_path, tie_word_embeddings=True)
+    request = {"a": Request([5, 6, 7], 8)}
+    before = run_all(load_engine(tmp_path), request)
+    edit_tensors(tmp_path, lambda t: t.update({"lm_head.weight": t.pop("model.embed_tokens.weight")}))
+    assert run_all(load_engine(tmp_path), request) == before
+
+
+def test_every_eos_that_is_named_anywhere_counts(folder):
+    edit_json(folder / "config.json", eos_token_id=7)
+    edit_json(folder / "generation_config.json", eos_token_id=[8, 9])
+    assert load_engine(folder).vocabulary.eos_ids == {1, 7, 8, 9}
+
+
+def test_the_cache_takes_no_memory_until_it_is_used(tiny):
+    load_engine(tiny)
+    before = psutil.Process().memory_info()
+    engine = load_engine(tiny, max_batch_total_tokens=2_000_000)
+    run_all(engine, {"a": Request([5] * 100, 8)})
+    after = psutil.Process().memory_info()
+    assert after.rss - before.rss < 100e6
+    assert engine.model.capacity.num_pages * engine.model.capacity.page_size == 2_000_000

@@ -34,12 +34,19 @@ VARIANTS = {
 TEXT = (
     "The mill stood where the river bends, and for two hundred years it ground the valley's grain. When the railway "
     "came, the farmers sent their harvest to the city instead, and the wheel turned only for visitors. "
+    "The last miller kept a diary, in which he noted the height of the water, the price of flour and the birds that "
+    "nested under the roof. His daughter became an engineer, and returned after thirty years with a plan to make "
+    "electricity. The council thought it foolish, but the school wanted lights, so she was allowed to try. She "
+    "replaced the rotten paddles, bought a generator from a ship that was being broken up, and ran a cable along the "
+    "hedge. On the first evening of December the whole village stood in the yard and watched one bulb begin to glow. "
+    "Nobody spoke for a while. Then the baker asked whether it could also heat an oven, and what that would cost him. "
+    "She told him that it would take a second wheel, a wetter summer and more patience than he had ever shown."
 )
 
 
 def worst_error(model, reference, ids):
-    """`ids` has 150 tokens."""
-    other = ids[:64] + ids[:63:-1]
+    """Over two sequences of 150 tokens, cut from `ids`, that share their first 64."""
+    ids, other = ids[:150], ids[:64] + ids[100:186]
     expected, expected_other = reference(torch.tensor([ids, other])).logits
     pages, errors = list(range(20, 0, -2)), []
 
@@ -64,7 +71,7 @@ def worst_error(model, reference, ids):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_tiny_models(tmp_path, variant, kernels):
     save_tiny(tmp_path, **VARIANTS[variant])
-    ids = torch.randint(400, (150,)).tolist()
+    ids = torch.randint(400, (186,)).tolist()
     assert worst_error(load_engine(tmp_path, kernels=kernels).model, oracle(tmp_path), ids) < 1e-4
 
 
@@ -73,14 +80,14 @@ def test_real_models(model_id):
     reference = oracle(model_id)
     for kernels in "cpu", "reference":
         engine = load_engine(model_id, kernels=kernels)
-        ids = engine.vocabulary.tokenizer.encode(TEXT * 4).ids[:150]
+        ids = engine.vocabulary.tokenizer.encode(TEXT).ids
         error = worst_error(engine.model, reference, ids)
         print(model_id, kernels, error)
         assert error < 1e-3
 
 
 def test_dtype_rounds_the_weights(tiny):
-    ids = list(range(150))
+    ids = list(range(186))
     model = load_engine(tiny, dtype="bfloat16").model
     rounded = oracle(tiny)
     for parameter in rounded.parameters():

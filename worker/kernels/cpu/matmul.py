@@ -11,6 +11,7 @@ from worker.kernels.cpu.compiler import compiled, inlined
 from worker.kernels.cpu.vector import LANES, Pointer, fma, load, prefetch, scratch, splat, store
 
 TILE_ROWS = 6  # their sums, a row of the panel and one factor fill AVX2's 16 registers
+RUN = 128  # terms that are summed apart: one long sum would round several times worse
 
 
 class Rows(NamedTuple):
@@ -26,16 +27,18 @@ def _tile(num_rows: int) -> Callable[[Rows, Pointer, int, Rows, bool, Rows], Non
     @inlined
     def multiply_tile(x: Rows, panel: Pointer, depth: int, out: Rows, add: bool, upcoming: Rows) -> None:
         sums = scratch(num_rows * LANES)
-        for row in range(num_rows):
-            store(sums + row * LANES, load(out.first + row * out.stride) if add else splat(0.0))
-        for k in range(depth):
-            prefetch(upcoming.first + k * upcoming.stride)
-            weights = load(panel + k * LANES)
+        for start in range(0, depth, RUN):
             for row in range(num_rows):
-                total = sums + row * LANES
-                store(total, fma(x.first[row * x.stride + k], weights, load(total)))
-        for row in range(num_rows):
-            store(out.first + row * out.stride, load(sums + row * LANES))
+                store(sums + row * LANES, splat(0.0))
+            for k in range(start, min(start + RUN, depth)):
+                prefetch(upcoming.first + k * upcoming.stride)
+                weights = load(panel + k * LANES)
+                for row in range(num_rows):
+                    total = sums + row * LANES
+                    store(total, fma(x.first[row * x.stride + k], weights, load(total)))
+            for row in range(num_rows):
+                result, total = out.first + row * out.stride, load(sums + row * LANES)
+                store(result, load(result) + total if add or start else total)
 
     return multiply_tile
 

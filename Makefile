@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: install serve test check docs
+.PHONY: install serve test check docs chaos
 
 install: $(VENV)/.installed
 	@scripts/get-redis $(VENV)
@@ -19,6 +19,10 @@ serve: install
 
 test: install
 	$(BIN)/pytest $(ARGS)
+
+# 1,000 requests while processes are killed, frozen and restarted. `make test` has a short version.
+chaos: install
+	CHAOS_REQUESTS=1000 $(BIN)/pytest -s --timeout 1800 tests/faults/test_chaos.py
 
 check: install
 	$(BIN)/ruff check .

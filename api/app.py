@@ -12,8 +12,9 @@ from starlette.requests import ClientDisconnect
 
 from api.errors import ApiError, from_problems, redis_unavailable
 from api.replies import error_event_response, error_response
-from api.routes import generate, jobs, status
+from api.routes import batches, files, generate, jobs, status
 from api.service import Service
+from api.tasks.runner import Tasks
 from common import VERSION
 from common.errors import ErrorType
 
@@ -22,15 +23,16 @@ def create_app(service: Service) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         async with asyncio.TaskGroup() as tasks:
-            running = tasks.create_task(service.run())
+            running = [tasks.create_task(part.run()) for part in (service.relay, Tasks(service))]
             yield
-            running.cancel()
+            for task in running:
+                task.cancel()
 
     app = FastAPI(
         title="tokenmill", version=VERSION, lifespan=lifespan, openapi_url="/api-doc/openapi.json", redoc_url=None
     )
-    app.state.service, app.state.settings = service, service.model.settings
-    for routes in generate, jobs, status:
+    app.state.service, app.state.settings = service, service.settings
+    for routes in generate, jobs, files, batches, status:
         app.include_router(routes.router)
     for kind in ApiError, RequestValidationError, HTTPException, RedisError, ClientDisconnect:
         app.add_exception_handler(kind, _tell)

@@ -1,14 +1,17 @@
-"""Reads JSON bodies strictly, and within a limit."""
+"""Reads bodies strictly, and within limits."""
 
 import codecs
 from collections.abc import Callable, Coroutine
 from typing import Any
 
 import pydantic_core
-from fastapi import Request, Response
+from fastapi import HTTPException, Request, Response
 from fastapi.routing import APIRoute
+from starlette.types import Message
 
 from api.errors import invalid
+
+MAX_UPLOAD_BYTES = 200 * 2**20  # as OpenAI's
 
 
 class JsonRoute(APIRoute):
@@ -23,8 +26,32 @@ class JsonRoute(APIRoute):
         return parse_and_handle if self.body_field else handle
 
 
+class UploadRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def limit_and_handle(request: Request) -> Response:
+            return await handle(_limited(request, MAX_UPLOAD_BYTES))
+
+        return limit_and_handle
+
+
+def _limited(request: Request, limit: int) -> Request:
+    received = 0
+
+    async def receive() -> Message:
+        nonlocal received
+        message = await request.receive()
+        received += len(message.get("body", b""))
+        if received > limit:  # FastAPI lets only its own kind of exception out of a body
+            raise HTTPException(413, invalid(f"length limit exceeded: the body may have at most {limit} bytes").message)
+        return message
+
+    return Request(request.scope, receive)
+
+
 class _ParsedRequest(Request):
-    data: bytearray
+    data: bytes
     parsed: Any
 
     @classmethod
@@ -33,12 +60,8 @@ class _ParsedRequest(Request):
         if not (media_type.startswith("application/") and media_type.endswith(("/json", "+json"))):
             raise invalid("the `Content-Type` header must be application/json", status=415)
 
-        self, limit = cls(request.scope, request.receive), request.app.state.settings.payload_limit
-        self.data = bytearray()
-        async for chunk in request.stream():
-            self.data += chunk
-            if len(self.data) > limit:
-                raise invalid(f"length limit exceeded: the body may have at most {limit} bytes", status=413)
+        self = cls(request.scope, request.receive)
+        self.data = await _limited(request, request.app.state.settings.payload_limit).body()
         try:
             self.parsed = pydantic_core.from_json(self.data.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
         except ValueError as error:
@@ -46,7 +69,7 @@ class _ParsedRequest(Request):
         return self
 
     async def body(self) -> bytes:
-        return bytes(self.data)
+        return self.data
 
     async def json(self) -> Any:
         return self.parsed

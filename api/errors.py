@@ -48,14 +48,19 @@ def redis_unavailable() -> ApiError:
     return ApiError(ErrorType.UNAVAILABLE, "The queue is unavailable: Redis is down or out of memory")
 
 
+def not_found(what: str) -> ApiError:
+    return ApiError(ErrorType.NOT_FOUND, f"There is no such {what}; it may have expired")
+
+
 def from_problems(problems: Sequence[Mapping[str, Any]]) -> ApiError:
     """Name the fields that pydantic found fault with."""
     return invalid("; ".join(list(dict.fromkeys(map(_describe, problems)))[:MAX_PROBLEMS]))
 
 
 def _describe(problem: Mapping[str, Any]) -> str:
-    # The path starts with `body` or `query`, and has a step in angle brackets wherever it enters a union.
-    path = ".".join(str(step) for step in problem["loc"][1:] if not str(step).startswith("<"))
+    # FastAPI says first where it looked, and our unions add a step in angle brackets.
+    steps = problem["loc"][1:] if problem["loc"][:1] in (("body",), ("query",), ("header",)) else problem["loc"]
+    path = ".".join(str(step) for step in steps if not str(step).startswith("<"))
     message = problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "missing":
         message = "is required"

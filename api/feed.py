@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 
 from redis.exceptions import RedisError
 
-from api.errors import redis_unavailable
+from api.errors import ApiError, redis_unavailable
 from common.errors import ErrorType
 from common.queue.connection import RETRY_S
 from common.queue.jobs import Jobs
@@ -15,7 +15,6 @@ from common.queue.messages import WATCH_S, Aborted, Event, Status, decode_event
 
 MAILBOX_MESSAGES = 1024  # a reader that falls further behind catches up from the log
 SILENCE_S = 5.0
-LOST = Aborted(ErrorType.INCOMPLETE, "The job is no longer in Redis: it was erased, or Redis lost its data")
 
 
 class Feed:
@@ -35,6 +34,7 @@ class Feed:
         self._next_positions = [0] * num_sequences
         self._num_open = num_sequences
         self._rewind = False
+        self.interrupted: ApiError | None = None
         self._held_at = self._heard_at = time.monotonic()
 
     def on_subscribed(self) -> None:
@@ -48,9 +48,18 @@ class Feed:
         self._mailbox.append(data)
         self._stirred.set()
 
+    def interrupt(self, why: ApiError) -> None:
+        self.interrupted = why
+        self._stirred.set()
+
     async def batches(self) -> AsyncIterator[list[Event]]:
-        """Up to the job's last event. An empty batch says that all has been quiet for a while."""
+        """Up to the job's last event. An empty batch says that all has been quiet for a while.
+
+        Raises an ApiError for what stops this reader but is not in the log.
+        """
         while not self.ended:
+            if self.interrupted:
+                raise self.interrupted
             quiet = not (self._behind or self._mailbox or await self._wait())
             events = self._from_mailbox()
             if (self._behind or quiet) and not self.ended:
@@ -88,14 +97,14 @@ class Feed:
             state = await self.jobs.read(self.job_id, self._num_read)
             if state and not state.events and self._patience_s:
                 await self._check_on(state.worker if state.status is Status.RUNNING else None, self._patience_s)
-        except RedisError:
+        except RedisError as error:
             if time.monotonic() - self._heard_at > WATCH_S:
-                return [Aborted(ErrorType.UNAVAILABLE, redis_unavailable().message)]
+                raise redis_unavailable() from error
             await asyncio.sleep(RETRY_S)
             return []
         self._heard_at = time.monotonic()
         if state is None:
-            return [LOST]
+            raise ApiError(ErrorType.INCOMPLETE, "The job is no longer in Redis: it was erased, or Redis lost its data")
         self._num_read += len(state.events)
         return state.events
 

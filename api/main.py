@@ -1,8 +1,9 @@
 """An API process, from start to exit."""
 
+import asyncio
 import logging
-import signal
 import socket
+from types import FrameType
 
 import uvicorn
 import uvloop
@@ -11,9 +12,11 @@ from api.app import create_app
 from api.model import Model
 from api.service import Service
 from common.checkpoint import Checkpoint
-from common.listening import bind, url_of
+from common.listening import bind, listen, url_of
 from common.queue.connection import connect
 from common.settings import ApiSettings
+
+LAST_WORDS_S = 2  # for the replies that send clients elsewhere
 
 log = logging.getLogger(__name__)
 
@@ -25,22 +28,35 @@ def run_api(settings: ApiSettings) -> None:
 
 async def _serve(settings: ApiSettings, listener: socket.socket) -> None:
     async with await connect(settings.redis_url) as redis:
-        model = Model.load(Checkpoint.find(settings.model_id, settings.revision), settings)
-        await serve(Service(model, redis), settings, listener)
+        models = [Model.load(Checkpoint.find(*model), settings) for model in settings.models]
+        server = _Server(Service(settings, models, redis))
+        listen(listener)
+        log.info("Listening on %s", url_of(settings.hostname, settings.port))
+        await server.serve([listener])
 
 
-async def serve(service: Service, settings: ApiSettings, listener: socket.socket) -> None:
-    config = uvicorn.Config(
-        create_app(service),
-        http="httptools",
-        ws="none",
-        log_config=None,
-        access_log=False,
-        server_header=False,
-        timeout_graceful_shutdown=round(settings.graceful_termination_timeout),
-    )
-    # Once it has shut down, uvicorn raises the signal again. We would rather exit with 0.
-    for number in signal.SIGTERM, signal.SIGINT:
-        signal.signal(number, signal.SIG_IGN)
-    log.info("Listening on %s", url_of(settings.hostname, settings.port))
-    await uvicorn.Server(config).serve([listener])
+class _Server(uvicorn.Server):
+    """A signal closes the port. Requests in flight get the grace period, or until a second signal."""
+
+    def __init__(self, service: Service) -> None:
+        self._relay, self._grace_s = service.relay, service.settings.graceful_termination_timeout
+        self._loop = asyncio.get_running_loop()
+        options = {"log_config": None, "access_log": False, "server_header": False}
+        super().__init__(uvicorn.Config(create_app(service), http="httptools", ws="none", **options))  # type: ignore[arg-type]
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self._loop.call_soon_threadsafe(self._hand_over if self.should_exit else self._drain)
+        self.should_exit = True
+
+    def _drain(self) -> None:
+        self._relay.draining.set()
+        self._loop.call_later(self._grace_s, self._hand_over)
+
+    def _hand_over(self) -> None:
+        self._relay.hand_over()
+        self._loop.call_later(LAST_WORDS_S, self._hang_up)
+
+    def _hang_up(self) -> None:
+        """On those that neither read nor finish sending."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()

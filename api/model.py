@@ -7,6 +7,7 @@ from api.errors import ApiError, invalid
 from common.checkpoint import Checkpoint
 from common.errors import ErrorType, first_line
 from common.pretrained import load_config, load_tokenizer, max_total_tokens
+from common.queue.keys import pool_id
 from common.settings import ApiSettings
 
 # TGI generates in rounds of this many tokens, and accepts any request whose first round fits.
@@ -16,6 +17,7 @@ TGI_ROUND_TOKENS = 1024
 @dataclass(frozen=True)
 class Model:
     checkpoint: Checkpoint
+    pool: str
     settings: ApiSettings
     tokenizer: Any
     pipeline_tag: str | None
@@ -26,9 +28,14 @@ class Model:
     @classmethod
     def load(cls, checkpoint: Checkpoint, settings: ApiSettings) -> "Model":
         config = load_config(checkpoint)
-        limit = max_total_tokens(config, settings.max_total_tokens)
         return cls(
-            checkpoint, settings, load_tokenizer(checkpoint), checkpoint.pipeline_tag(), config.vocab_size, limit
+            checkpoint=checkpoint,
+            pool=pool_id(checkpoint.identity()),
+            settings=settings,
+            tokenizer=load_tokenizer(checkpoint),
+            pipeline_tag=checkpoint.pipeline_tag(),
+            vocab_size=config.vocab_size,
+            own_limit=max_total_tokens(config, settings.max_total_tokens),
         )
 
     @property

@@ -1,6 +1,7 @@
 """Flags, variables and their reference page, all derived from the settings classes."""
 
 import argparse
+import json
 import typing
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NoReturn, TypeVar
@@ -13,6 +14,7 @@ from common.settings import Settings
 
 S = TypeVar("S", bound=Settings)
 
+SECRETS = ("_secret", "_key")
 SHORT_FLAGS = {"port": ["-p"], "graceful_termination_timeout": ["-g"]}
 
 
@@ -35,6 +37,7 @@ def add_flags(parser: argparse.ArgumentParser, settings: type[Settings]) -> None
             group.add_argument(
                 flag(name),
                 *SHORT_FLAGS.get(name, []),
+                action="append" if isinstance(field.default, tuple) else "store",
                 default=argparse.SUPPRESS,
                 metavar="|".join(_choices(field.annotation)) or name.rpartition("_")[2].upper(),
                 help=f"{field.description}{default}",
@@ -52,12 +55,17 @@ def read_settings(settings: type[S], flags: Mapping[str, Any]) -> S:
             raise StartupError(message) from error
         name = str(problem["loc"][0])
         source = f"{flag(name)} " if name in flags else f"the variable {name.upper()}="
-        raise StartupError(f"{source}{problem['input']} is wrong: {message}") from error
+        shown = "..." if name.endswith(SECRETS) else problem["input"]
+        raise StartupError(f"{source}{shown} is wrong: {message}") from error
 
 
 def as_variables(settings: Settings) -> dict[str, str]:
     """For a child process: unlike flags, these do not show a password to every user of the machine."""
-    return {name.upper(): "" if value is None else str(value) for name, value in settings}
+    values = settings.model_dump(mode="json").items()
+    return {
+        name.upper(): value if isinstance(value, str) else json.dumps(value) if value is not None else ""
+        for name, value in values
+    }
 
 
 def reference_page(settings: type[Settings]) -> str:
@@ -65,7 +73,8 @@ def reference_page(settings: type[Settings]) -> str:
         "# Settings",
         "",
         "Each flag is also a variable: `--model-id` is `MODEL_ID`. The flag wins. `tokenmill api` and",
-        "`tokenmill worker` take the common flags and their own; `tokenmill serve` takes all.",
+        "`tokenmill worker` take the common flags and their own; `tokenmill serve` takes all. A flag that takes",
+        "several values is repeated, and its variable has commas between them.",
         "",
         "<!-- Written by `make docs` from common/settings.py. -->",
         "",
@@ -95,4 +104,6 @@ def _choices(annotation: Any) -> list[str]:
 
 
 def _default(field: FieldInfo) -> str:
-    return "" if field.default is None or field.default_factory else str(field.default)
+    if field.default is None or field.default_factory:
+        return ""
+    return ", ".join(field.default) if isinstance(field.default, tuple) else str(field.default)

@@ -54,7 +54,7 @@ class PrivateRedis:
             connection.settimeout(1)
             connection.connect(str(self.socket))
             connection.sendall(b"PING\r\n")
-            return connection.recv(16).startswith(b"+PONG")
+            return connection.recv(16).startswith((b"+PONG", b"-NOAUTH"))
         return False
 
 

@@ -13,7 +13,7 @@ from contextlib import ExitStack, closing
 from cli.flags import as_variables
 from cli.private_redis import private_redis
 from cli.processes import TOKENMILL, Family
-from cli.supervisor import Supervisor
+from cli.supervisor import Child, Rank, Supervisor
 from common.checkpoint import Checkpoint
 from common.listening import bind, local_host, url_of
 from common.queue.connection import connect
@@ -29,39 +29,41 @@ def run_serve(settings: ServeSettings) -> None:
         redis = None if settings.redis_url else stack.enter_context(private_redis(settings.data_dir))
         if not redis:
             asyncio.run(_check_redis(settings.redis_url))
-        checkpoint = Checkpoint.find(settings.model_id, settings.revision)
-        checkpoint.fetch_weights()
+        checkpoints = [Checkpoint.find(*model) for model in settings.models]
+        for checkpoint in checkpoints:
+            checkpoint.fetch_weights()
 
-        supervisor = stack.enter_context(
-            Supervisor(stack.enter_context(Family()), settings.graceful_termination_timeout)
-        )
+        family = stack.enter_context(Family())
+        supervisor = stack.enter_context(Supervisor(family, settings.graceful_termination_timeout))
         if redis:
-            supervisor.start("Redis", redis.command, log_file=redis.log)
+            supervisor.start(Child("Redis", Rank.REDIS, redis.command, log=str(redis.log)))
             supervisor.watch_until(redis.is_ready)
             asyncio.run(_check_redis(redis.url))
-        # Children get the commit, so that they agree even if the branch moves.
+        # Children get the commits, so that they agree even if a branch moves.
+        pinned = tuple(f"{found.model_id}@{found.commit}" if found.commit else found.model_id for found in checkpoints)
         settings = settings.model_copy(
-            update={"revision": checkpoint.commit, "redis_url": redis.url if redis else settings.redis_url}
+            update={"model_id": pinned, "redis_url": redis.url if redis else settings.redis_url}
         )
         workers = [
-            supervisor.start(f"Worker {index + 1}", [*TOKENMILL, "worker"], as_variables(share))
-            for index, share in enumerate(divide(settings, _count_gpus(settings)))
+            supervisor.start(Child(f"Worker {number}", Rank.WORKER, [*TOKENMILL, "worker"], as_variables(share)))
+            for number, share in enumerate(divide(settings, _count_gpus(settings)), start=1)
         ]
-        supervisor.start("The API", [*TOKENMILL, "api"], as_variables(settings))
+        supervisor.start(Child("The API", Rank.API, [*TOKENMILL, "api"], as_variables(settings)))
 
-        supervisor.watch_until(lambda: {worker.process.pid for worker in workers} <= _listed_pids(settings))
+        supervisor.watch_until(lambda: {worker.pid for worker in workers} <= _listed_pids(settings))
         print(_ready_message(settings), flush=True)
-        supervisor.watch()
+        supervisor.keep_running()
 
 
 def divide(settings: ServeSettings, num_gpus: int) -> list[ServeSettings]:
-    """Each worker's share of the threads, the GPUs and the memory."""
-    count, threads = settings.workers, settings.threads or usable_cores()
+    """Each worker's model, and its share of the threads, the GPUs and the memory."""
+    count, threads = settings.workers * len(settings.model_id), settings.threads or usable_cores()
     shares = []
     for index in range(count):
         device = f"cuda:{index % num_gpus}" if num_gpus else settings.device or "cpu"
         neighbours = len(range(index % num_gpus, count, num_gpus)) if num_gpus else count
         share = {
+            "model_id": (settings.model_id[index // settings.workers],),
             "threads": max(1, (threads + count - 1 - index) // count),
             "device": device if num_gpus else settings.device,
             "cache_memory_fraction": settings.cache_share(on_cpu=device == "cpu") / neighbours,
@@ -98,4 +100,4 @@ def _ready_message(settings: ServeSettings) -> str:
     url = url_of(local_host(settings.hostname), settings.port)
     body = json.dumps({"inputs": "Once upon a time", "parameters": {"max_new_tokens": 40}})
     curl = shlex.join(["curl", "-N", f"{url}/generate_stream", "-H", "Content-Type: application/json", "-d", body])
-    return f"Ready: {settings.model_id} at {url}. Try: {curl}"
+    return f"Ready: {', '.join(model_id for model_id, _ in settings.models)} at {url}. Try: {curl}"

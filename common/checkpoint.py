@@ -107,8 +107,8 @@ def _download(model_id: str, revision: str | None, patterns: list[str], *, show_
         refused = isinstance(cause, HfHubHTTPError) and cause.response.status_code in (401, 403, 404)
         if refused or isinstance(error, HFValidationError):
             raise StartupError(
-                f"the model {model_id} is neither a folder nor open to us on the Hub: "
-                "check --model-id, and set HF_TOKEN if it is private or gated"
+                f"the model {model_id} is neither a folder nor open to us on the Hub at {revision or 'main'}: "
+                "check --model-id and --revision, and set HF_TOKEN if it is private or gated"
             ) from error
         raise StartupError(
             f"{model_id} cannot be downloaded ({first_line(error)}): check the network, or give --model-id a folder"

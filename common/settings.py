@@ -1,16 +1,37 @@
 """Every setting, declared once. Its flag, variable, help and line in docs/settings.md follow from here."""
 
+import base64
+import json
 import os
 import socket
+from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 LOOPBACK = "127.0.0.1"
 
 LogLevel = Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)]
+
+
+def _split(value: object) -> object:
+    """A variable holds several values as a JSON list, or with commas between them."""
+    if not isinstance(value, str):
+        return value
+    return json.loads(value) if value.startswith("[") else [part.strip() for part in value.split(",")]
+
+
+Several = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split)]
+
+
+def signing_key(secret: str) -> bytes:
+    """Empty if the secret is malformed."""
+    try:
+        return base64.b64decode(secret.removeprefix("whsec_"), validate=True)
+    except ValueError:
+        return b""
 
 
 class Settings(BaseSettings):
@@ -18,18 +39,33 @@ class Settings(BaseSettings):
 
     model_config = SettingsConfigDict(use_attribute_docstrings=True, env_ignore_empty=True, frozen=True)
 
-    model_id: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """A model on the Hugging Face Hub, or a folder"""
+    model_id: Several = ("HuggingFaceTB/SmolLM2-135M-Instruct",)
+    """A Hub id, with or without `@revision`, or a folder. `serve` and `api` take several; the first is the default"""
     revision: str | None = None
-    """The model's branch, tag or commit. Unset: main"""
+    """The branch, tag or commit of a model that names none. Unset: main"""
     redis_url: str | None = None
-    """A redis://, rediss:// or unix:// URL. Unset: a private Redis for `serve`, else the one on localhost"""
+    """redis://, rediss://, unix:// or redis+sentinel://. Unset: a private Redis for `serve`, else localhost"""
     max_total_tokens: Annotated[int, Field(ge=2)] | None = None
     """The most tokens in a prompt and its output together. Unset: what the model and the KV cache allow"""
     graceful_termination_timeout: Annotated[float, Field(ge=0)] = 90
     """Seconds that running requests get to finish after SIGTERM"""
     log_level: LogLevel = "info"
     """How much to log"""
+
+    @property
+    def models(self) -> list[tuple[str, str | None]]:
+        """Each one's id and revision."""
+        split = [(name, "", "") if Path(name).expanduser().is_dir() else name.partition("@") for name in self.model_id]
+        return [(model_id, revision or self.revision) for model_id, _, revision in split]
+
+    @model_validator(mode="after")
+    def _name_each_model_once(self) -> Self:
+        ids = [model_id for model_id, _ in self.models]
+        if not all(ids) or not ids:
+            raise ValueError("--model-id is empty: give a Hub id or a folder")
+        if len(set(ids)) < len(ids):
+            raise ValueError("--model-id names a model twice: give each revision an API of its own")
+        return self
 
 
 class ApiSettings(Settings):
@@ -57,6 +93,23 @@ class ApiSettings(Settings):
     """Seconds that a direct request waits with no worker on it before it gets a 503"""
     job_ttl: PositiveInt = 86_400
     """Seconds that a submitted job is kept after it ends"""
+    max_background_jobs: PositiveInt = 200_000
+    """Background sequences that may be queued or running for a model; more get a 429"""
+    max_job_bytes: PositiveInt = 2**30
+    """The bytes that a model's submitted jobs may take in Redis, finished ones included; more get a 429"""
+    max_file_bytes: PositiveInt = 2**30
+    """The bytes that files may take in Redis; an upload beyond that is refused"""
+    webhook_secret: str | None = None
+    """Signs webhooks: `whsec_` and 24 or more random bytes in base64. Unset: webhooks are refused"""
+    allow_network: Annotated[tuple[IPv4Network | IPv6Network, ...], NoDecode, BeforeValidator(_split)] = ()
+    """A private network that webhooks may go to, such as 10.0.0.0/8. Takes several"""
+
+    @field_validator("webhook_secret")
+    @classmethod
+    def _check_secret(cls, secret: str | None) -> str | None:
+        if secret is not None and len(signing_key(secret)) < 24:
+            raise ValueError("it should be whsec_ and the output of `openssl rand -base64 32`")
+        return secret
 
     @field_validator("hostname")
     @classmethod
@@ -86,6 +139,8 @@ class WorkerSettings(Settings):
     """The most sequences that a worker runs at once"""
     max_batch_prefill_tokens: PositiveInt | None = None
     """The most prompt tokens read in one step. Unset: 192 on a CPU, else 4096"""
+    max_batch_background_tokens: PositiveInt | None = None
+    """The most background tokens in a step beside a few interactive ones. Unset: 2 on a CPU, else 32"""
     max_batch_total_tokens: PositiveInt | None = None
     """The tokens that a worker's KV cache holds. Unset: sized from free memory"""
     cache_memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -111,6 +166,6 @@ class ServeSettings(WorkerSettings, ApiSettings):
     """Serve"""
 
     workers: PositiveInt = 1
-    """Worker processes"""
+    """Worker processes for each model"""
     data_dir: Path = Field(default_factory=_default_data_dir)
     """Where the private Redis keeps its files. Unset: ~/.local/share/tokenmill"""

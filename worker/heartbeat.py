@@ -6,6 +6,7 @@ import time
 from collections import deque
 from typing import NoReturn
 
+from common.errors import StartupError
 from common.queue.claims import Claims
 from common.queue.connection import Outages
 from common.queue.messages import LEASE_S, WorkerStatus
@@ -36,7 +37,11 @@ class Heartbeat:
     async def beat(self) -> None:
         with self._outages.tolerated():
             await self._loop.ledger.store(renew=True)
-            await self._queue.announce(self._status(), self._loaded.record)
+            if (dtype := await self._queue.announce(self._status())) != self._loaded.dtype:
+                raise StartupError(
+                    f"the pool's live workers run in {dtype}, and this one in {self._loaded.dtype}: "
+                    f"start it with --dtype {dtype}, or stop them first"
+                )
         self._loop.look_for_work()  # nobody is woken when a lease lapses
 
     def _status(self) -> WorkerStatus:
@@ -46,11 +51,14 @@ class Heartbeat:
         return WorkerStatus(
             id=self._queue.worker_id,
             pid=os.getpid(),
-            model_id=self._loaded.record.model_id,
+            model_id=self._loaded.model_id,
             device=str(kernels.device),
+            dtype=self._loaded.dtype,
             kernels=kernels.name,
             runner="decoder",
             shards=1,
+            max_total_tokens=scheduler.capacity.max_length,
+            accepting=self._loop.accepting,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             cache_tokens=pool.num_pages * page_size,

@@ -1,7 +1,6 @@
 """Keeps Redis up to date with the sequences that this worker holds, while the engine runs on."""
 
 import asyncio
-import time
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -9,7 +8,7 @@ from common.errors import ErrorType
 from common.generation import Token
 from common.queue.claims import Claim, Claims
 from common.queue.connection import Outages
-from common.queue.messages import LEASE_S, Aborted
+from common.queue.messages import Aborted
 from worker.engine.engine import Failure
 
 
@@ -22,11 +21,6 @@ class Ledger:
         self._on_over = on_over
         self._changed = asyncio.Event()
         self._storing = asyncio.Lock()
-
-    @property
-    def settled(self) -> bool:
-        """Whether Redis has worked for long enough that everyone alive has renewed what is theirs."""
-        return time.monotonic() - self._outages.last_failure > LEASE_S
 
     def record(self, outcomes: dict[str, Token | Failure]) -> None:
         for id_, outcome in outcomes.items():
@@ -49,7 +43,7 @@ class Ledger:
     async def store(self, *, renew: bool = False) -> None:
         async with self._storing:
             if claims := list(self.claims.values()):
-                for claim in await self._queue.store(claims, renew=renew, settled=self.settled):
+                for claim in await self._queue.store(claims, renew=renew):
                     self._forget(claim)
 
     async def release(self, claims: list[Claim]) -> None:

@@ -11,7 +11,6 @@ import torch
 from common.checkpoint import Checkpoint, reading
 from common.errors import StartupError
 from common.pretrained import load_config, load_tokenizer, max_total_tokens
-from common.queue.messages import PoolRecord
 from common.resources import free_memory_bytes, usable_cores
 from common.settings import WorkerSettings
 from worker.engine.detokenizer import Vocabulary
@@ -33,7 +32,8 @@ log = logging.getLogger(__name__)
 class Loaded:
     engine: Engine
     kernels: Kernels
-    record: PoolRecord
+    model_id: str
+    dtype: str
 
 
 def load(checkpoint: Checkpoint, settings: WorkerSettings) -> Loaded:
@@ -58,8 +58,7 @@ def load(checkpoint: Checkpoint, settings: WorkerSettings) -> Loaded:
         capacity.num_pages * capacity.page_size,
         capacity.max_length,
     )
-    record = PoolRecord(checkpoint.model_id, checkpoint.commit, dtype_name, capacity.max_length)
-    return Loaded(Engine(model, vocabulary), kernels, record)
+    return Loaded(Engine(model, vocabulary), kernels, checkpoint.model_id, dtype_name)
 
 
 def load_vocabulary(checkpoint: Checkpoint, config: Any) -> Vocabulary:
@@ -99,4 +98,5 @@ def _capacity(settings: WorkerSettings, spec: Spec, kernels: Kernels, context: i
         max_length=min(context, cache_tokens),
         max_sequences=settings.max_batch_size,
         max_prefill_tokens=settings.max_batch_prefill_tokens or (192 if on_cpu else 4096),
+        max_background_tokens=settings.max_batch_background_tokens or (2 if on_cpu else 32),
     )

@@ -1,34 +1,49 @@
 """Joins the queue to the engine: claim, step, record."""
 
 import asyncio
+import time
 from concurrent.futures import ThreadPoolExecutor
+from enum import IntEnum
 
+from common.generation import Room
 from common.queue.claims import Claim, Claims
 from common.queue.connection import Outages
 from common.queue.messages import Lane
 from worker.engine.engine import Engine
+from worker.engine.sequence import Priority
 from worker.ledger import Ledger
+
+STARVATION_S = 10.0  # when background work has stood still for this long, one sequence of it is promoted
+NO_ROOM = Room(0, 0, 0)
+
+
+class Phase(IntEnum):
+    SERVING = 0
+    DRAINING = 1  # takes nothing new, and hands back background work
+    LEAVING = 2  # hands back everything
 
 
 class Loop:
     """A step runs on a thread of its own, while the event loop publishes the last one's tokens.
 
-    Nothing but `run` touches the engine, and only between steps, so it needs no lock.
+    Nothing but `run` changes the engine, and only between steps, so it needs no lock.
     """
 
     def __init__(self, engine: Engine, queue: Claims, outages: Outages) -> None:
         self.ledger = Ledger(queue, outages, self._on_over)
         self.stepping = False
+        self.accepting = True
         self.num_tokens = 0
         self._engine = engine
+        self._scheduler = engine.scheduler
         self._queue = queue
         self._outages = outages
         self._compute = ThreadPoolExecutor(1, thread_name_prefix="engine")
         self._wake = asyncio.Event()
         self._over: list[Claim] = []
+        self._phase = Phase.SERVING
         self._work_may_wait = True
-        self._draining = False
-        self._stopping = False
+        self._background_moved_at = time.monotonic()
 
     def look_for_work(self) -> None:
         self._work_may_wait = True
@@ -40,50 +55,80 @@ class Loop:
     def on_message(self, data: bytes) -> None:
         self.look_for_work()
 
-    def drain(self) -> None:
-        """Take nothing new, and hand back background work. A second call hands back everything."""
-        self._stopping, self._draining = self._draining, True
+    def wind_down(self) -> None:
+        """Go on to the next phase."""
+        self._phase, self.accepting = Phase(min(self._phase + 1, Phase.LEAVING)), False
         self._wake.set()
 
     async def run(self) -> None:
-        """Until it has drained."""
-        while not (self._stopping or (self._draining and not self.ledger.claims)):
+        while self._phase is Phase.SERVING or (self._phase is Phase.DRAINING and self.ledger.claims):
             self._wake.clear()
             with self._outages.tolerated():
-                await (self._release(Lane.BACKGROUND) if self._draining else self._claim())
+                await (self._take_work() if self._phase is Phase.SERVING else self._release(Lane.BACKGROUND))
             self._drop_what_is_over()
             await (self._step() if len(self._engine) else self._wake.wait())
         with self._outages.tolerated():
             await self._release(*Lane)
 
     async def _step(self) -> None:
-        self.stepping = True
+        num_background_tokens, self.stepping = self._scheduler.num_background_tokens, True
         outcomes = await asyncio.get_running_loop().run_in_executor(self._compute, self._engine.step)
         self.stepping = False
         self.num_tokens += len(outcomes)
-        self.ledger.record(outcomes)
+        if self._scheduler.num_background_tokens > num_background_tokens:
+            self._background_moved_at = time.monotonic()
 
-    async def _claim(self) -> None:
+        cleared = [claim for id_ in outcomes if (claim := self.ledger.claims.get(id_)) and claim.on_trial]
+        self.ledger.record(outcomes)
+        for claim in cleared:
+            claim.on_trial = False
+            self._engine.reprioritize(claim.id, _priority(claim))
+            # Redis must know before a neighbour runs, or the neighbour's crash would be this one's strike.
+            with self._outages.tolerated():
+                await self.ledger.store()
+
+    async def _take_work(self) -> None:
         if not self._work_may_wait:
             return
-        scheduler = self._engine.scheduler
-        rooms = scheduler.room(background=False), scheduler.room(background=True)
-        if min(rooms[0]) <= 0:
+        interactive, background = self._scheduler.room(Priority.INTERACTIVE), self._scheduler.room(Priority.BACKGROUND)
+        self.accepting = interactive.sequences > 0 and interactive.cache_tokens > 0
+        if any(claim.on_trial for claim in self.ledger.claims.values()):
             return
-        self._work_may_wait = False  # before the call, so that a wake-up during it is not lost
-        claims, more = await self._queue.claim(*rooms, settled=self.ledger.settled)
-        self._work_may_wait |= more
+        if time.monotonic() - self._background_moved_at > STARVATION_S:
+            self._background_moved_at = time.monotonic()
+            await self._relieve_background()
+        elif min(interactive) > 0:
+            self._work_may_wait = False  # before the call, so that a wake-up during it is not lost
+            if await self._claim(interactive, background):
+                self._work_may_wait = True
+            elif not self._background():
+                self._background_moved_at = time.monotonic()  # none is waiting
+
+    async def _relieve_background(self) -> None:
+        if not self._background():
+            await self._claim(NO_ROOM, Room(1, 1, self._scheduler.capacity.max_length))
+        for id_ in self._background()[:1]:
+            self._engine.reprioritize(id_, Priority.INTERACTIVE)
+        self._wake.set()
+
+    async def _claim(self, interactive: Room, background: Room) -> bool:
+        """Says whether more may be waiting."""
+        claims, more = await self._queue.claim(interactive, background)
         self._drop_what_is_over()
         for claim in claims:
             self._engine.remove(claim.id)  # our own lease may have lapsed
             self.ledger.claims[claim.id] = claim
-            background = claim.lane is Lane.BACKGROUND
-            if failure := self._engine.add(claim.id, claim.request, claim.inherited, background=background):
+            if failure := self._engine.add(claim.id, claim.request, claim.inherited, _priority(claim)):
                 self.ledger.record({claim.id: failure})
+        return more
 
     async def _release(self, *lanes: Lane) -> None:
         if claims := [claim for claim in self.ledger.claims.values() if claim.lane in lanes]:
             await self.ledger.release(claims)
+
+    def _background(self) -> list[str]:
+        sequences = self._scheduler.running + self._scheduler.waiting
+        return [sequence.id for sequence in sequences if sequence.priority is Priority.BACKGROUND]
 
     def _on_over(self, claim: Claim) -> None:
         self._over.append(claim)
@@ -92,3 +137,9 @@ class Loop:
     def _drop_what_is_over(self) -> None:
         while self._over:
             self._engine.remove(self._over.pop().id)
+
+
+def _priority(claim: Claim) -> Priority:
+    if claim.on_trial:
+        return Priority.ALONE
+    return Priority.BACKGROUND if claim.lane is Lane.BACKGROUND else Priority.INTERACTIVE

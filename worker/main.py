@@ -11,6 +11,7 @@ import uvloop
 from redis.asyncio import Redis
 
 from common.checkpoint import Checkpoint
+from common.errors import StartupError
 from common.queue.claims import Claims
 from common.queue.connection import Outages, connect
 from common.queue.keys import Key, pool_id
@@ -24,9 +25,11 @@ log = logging.getLogger(__name__)
 
 
 def run_worker(settings: WorkerSettings) -> None:
+    if len(settings.models) > 1:
+        raise StartupError("a worker serves one model: give --model-id once, and start a worker for each")
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         redis = runner.run(connect(settings.redis_url))
-        checkpoint = Checkpoint.find(settings.model_id, settings.revision)
+        checkpoint = Checkpoint.find(*settings.models[0])
         loaded = load(checkpoint, settings)
         runner.run(serve(loaded, redis, pool_id(checkpoint.identity()), settings.graceful_termination_timeout))
 
@@ -42,14 +45,14 @@ async def serve(loaded: Loaded, redis: Redis, pool: str, grace_s: float) -> None
 
     def on_signal() -> None:
         log.info("Stopping, with %d sequences to finish or hand over", len(loop.ledger.claims))
-        loop.drain()
-        asyncio.get_running_loop().call_later(grace_s, loop.drain)
+        loop.wind_down()
+        asyncio.get_running_loop().call_later(grace_s, loop.wind_down)
 
     for number in signal.SIGTERM, signal.SIGINT:
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
 
     async with redis:
-        await heartbeat.beat()
+        await heartbeat.beat()  # refuses a precision that is not the pool's
         log.info("Worker %s is ready", queue.worker_id)
         async with asyncio.TaskGroup() as tasks:
             running = [tasks.create_task(helper.run()) for helper in (subscriber, loop.ledger, heartbeat)]

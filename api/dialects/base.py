@@ -74,6 +74,9 @@ class Fields(BaseModel):
 class Body(Fields, ABC):
     """A request to generate."""
 
+    model: str | None = None
+    """Looked at only if several are served. Unset, `tgi` and `dummy` mean the first"""
+
     @abstractmethod
     def translate(self, model: Model) -> Order:
         """Tokenize and check. Slow for a long prompt, so not for the event loop."""

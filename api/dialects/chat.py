@@ -12,11 +12,15 @@ from common.generation import Alternative, Token
 
 
 class TextPart(Fields):
+    unsupported: ClassVar = {"image_url": ()}
+
     type: Literal["text"]
     text: str
 
 
 def _as_parts(content: Any) -> Any:
+    if not isinstance(content, str | list):
+        raise ValueError("should be a string or a list of parts")
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
@@ -49,6 +53,7 @@ class ChatBody(OpenAiBody):
 
     def translate(self, model: Model) -> Order:
         wanted = check_alternatives(self.top_logprobs, model, "top_logprobs")
+        self._check_size(1, model)
         text = model.render_chat([message.for_template() for message in self.messages])
         prompt = model.encode(text, add_special_tokens=False)  # the template has put them in
         return self._order(model, Chat, "messages", [prompt], wanted if self.logprobs else None)

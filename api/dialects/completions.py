@@ -32,6 +32,7 @@ class CompletionBody(OpenAiBody):
 
     def translate(self, model: Model) -> Order:
         wanted = None if self.logprobs is None else check_alternatives(self.logprobs, model, "logprobs")
+        self._check_size(len(self.prompt), model)
         prompts = [model.encode(prompt) if isinstance(prompt, str) else prompt for prompt in self.prompt]
         return self._order(model, Completion, "prompt", prompts, wanted)
 
@@ -49,7 +50,7 @@ class Completion(OpenAi, frozen=True, tag="completion"):
             "tokens": [token.text for token in tokens],
             "token_logprobs": [token.logprob for token in tokens],
             "top_logprobs": [
-                {other.text: other.logprob for other in token.alternatives} | {token.text: token.logprob}
+                {other.text: other.logprob for other in reversed(token.alternatives)} | {token.text: token.logprob}
                 for token in tokens
             ],
             "text_offset": list(accumulate(lengths, initial=text_offset)),

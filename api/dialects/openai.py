@@ -43,7 +43,6 @@ class StreamOptions(Fields):
 class OpenAiBody(Body):
     unsupported: ClassVar = {"frequency_penalty": (0,), "presence_penalty": (0,), "logit_bias": ({}, [])}
 
-    model: str | None = None
     max_tokens: PositiveCount | None = None
     """Unset: until the model ends its text or the context is full"""
     temperature: Annotated[float, Field(ge=0)] = 1.0
@@ -62,12 +61,14 @@ class OpenAiBody(Body):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
+    def _check_size(self, num_prompts: int, model: Model) -> None:
+        if (size := num_prompts * self.n) > (limit := model.settings.max_client_batch_size):
+            raise invalid(f"`n` times the number of prompts must be <= {limit}. Given: {size}")
+
     def _order(
         self, model: Model, dialect: type["OpenAi"], field: str, prompts: list[list[int]], num_alternatives: int | None
     ) -> Order:
         """`field` is where the prompts came from. `num_alternatives` is None if no logprobs are wanted at all."""
-        if (size := len(prompts) * self.n) > (limit := model.settings.max_client_batch_size):
-            raise invalid(f"`n` times the number of prompts in `{field}` must be <= {limit}. Given: {size}")
         stop = check_stops([stop for stop in self.stop if stop], model)
         sampling = Sampling(self.temperature, max(self.top_k, 0), self.top_p, self.min_p, self.repetition_penalty)
         seed = draw_seed(self.seed)

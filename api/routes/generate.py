@@ -51,10 +51,10 @@ def answer(body: Body, service: Service, *, stream: bool) -> Response:
     async def carry_out(client: Client) -> None:
         job, dialect = await service.prepare(body, Lane.INTERACTIVE, direct=True)
         async with service.start(job) as feed:
-            await client.attend(
+            stayed = await client.attend(
                 client.send_stream(feed, dialect) if stream else client.send_result(feed, dialect, len(job.requests))
             )
-        if not feed.ended:
+        if not (stayed or feed.ended or feed.interrupted):
             with service.outages.tolerated():
                 await service.cancel(job.id)
 

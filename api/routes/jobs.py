@@ -2,23 +2,26 @@
 
 import asyncio
 from contextlib import suppress
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Header, Query, Response
-from pydantic import Discriminator, Tag
+from pydantic import Discriminator, Field, Tag
 
+from api.addresses import AddressRefused, check_url
 from api.body import JsonRoute
-from api.dialects.base import Fields, Json
+from api.dialects.base import Fields
 from api.dialects.chat import ChatBody
 from api.dialects.completions import CompletionBody
 from api.dialects.native import GenerateBody
 from api.dialects.stored import decode_dialect
-from api.errors import ApiError
+from api.errors import ApiError, invalid
 from api.feed import Feed
-from api.replies import Client, Exchange, JsonResponse, by_sequence
+from api.replies import Client, Exchange, JsonResponse
+from api.results import describe
 from api.routes.dependencies import ServiceDep
-from common.queue.jobs import JobState
-from common.queue.messages import Aborted, Lane, Status
+from common.queue.messages import Lane
+from common.settings import ApiSettings
 
 MAX_WAIT_S = 3600
 
@@ -27,6 +30,8 @@ router = APIRouter(route_class=JsonRoute, tags=["Jobs"])
 
 class JobOptions(Fields):
     priority: Literal["background", "interactive"] = "background"
+    webhook_url: Annotated[str, Field(max_length=2048)] | None = None
+    """Is sent the job when it ends"""
 
 
 class GenerateJob(GenerateBody, JobOptions):
@@ -42,7 +47,9 @@ class ChatJob(ChatBody, JobOptions):
 
 
 def _kind(body: Any) -> str | None:
-    kinds = [field for field in ("inputs", "prompt", "messages") if isinstance(body, dict) and field in body]
+    kinds = [
+        field for field in ("inputs", "prompt", "messages") if isinstance(body, dict) and body.get(field) is not None
+    ]
     return f"<{kinds[0]}>" if len(kinds) == 1 else None
 
 
@@ -59,10 +66,21 @@ JobBody = Annotated[
 
 
 @router.post("/jobs", status_code=202)
-async def submit_job(body: JobBody, service: ServiceDep) -> Response:
-    job, _ = await service.prepare(body, Lane(body.priority), direct=False)
-    await service.enqueue(job)
-    return JsonResponse(describe(job.id, await service.read(job.id)), 202, {"location": f"/jobs/{job.id}"})
+async def submit_job(
+    body: JobBody, service: ServiceDep, idempotency_key: Annotated[str | None, Header()] = None
+) -> Response:
+    """A repeat with the same `Idempotency-Key` gets the first one's job."""
+    if body.webhook_url is not None:
+        _check_webhook(body.webhook_url, service.settings)
+    job, _ = await service.prepare(body, Lane(body.priority))
+    job_id = await service.first_id(idempotency_key, job.id, body.model_dump_json())
+    jobs = service.pool_of(job_id)
+    if idempotency_key and jobs.id != service.pool_of(job.id).id and not await jobs.read(job_id):
+        # The first try chose another revision's pool, but never got its job in.
+        await service.directory.forget(idempotency_key)
+        return await submit_job(body, service, idempotency_key)
+    await service.enqueue(replace(job, id=job_id, webhook_url=body.webhook_url))
+    return JsonResponse(describe(job_id, await service.read(job_id)), 202, {"location": f"/jobs/{job_id}"})
 
 
 @router.get("/jobs/{job_id}")
@@ -74,7 +92,7 @@ async def get_job(job_id: str, service: ServiceDep, wait: Annotated[float, Query
 
     async def carry_out(client: Client) -> None:
         async with service.follow(job_id, state) as feed:
-            await client.attend(_wait_for_end(feed, wait))
+            await client.attend(_wait_for_end(feed, wait, service.relay.draining))
         await client.respond(JsonResponse(describe(job_id, await service.read(job_id))))
 
     return Exchange(carry_out)
@@ -93,33 +111,37 @@ async def stream_job(job_id: str, service: ServiceDep, last_event_id: Annotated[
 
 
 @router.delete("/jobs/{job_id}")
-async def cancel_job(job_id: str, service: ServiceDep) -> Response:
-    await service.read(job_id)
-    await service.cancel(job_id)
-    return JsonResponse(describe(job_id, await service.read(job_id)))
+async def delete_job(job_id: str, service: ServiceDep) -> Response:
+    """Cancels a job that has not ended, and erases one that has."""
+    state = await service.read(job_id)
+    if state.status.is_final:
+        await service.pool_of(job_id).erase(job_id)
+    else:
+        await service.cancel(job_id)
+        state = await service.read(job_id)
+    return JsonResponse(describe(job_id, state))
 
 
-async def _wait_for_end(feed: Feed, timeout_s: float) -> None:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(timeout_s):
+def _check_webhook(url: str, settings: ApiSettings) -> None:
+    if not settings.webhook_secret:
+        raise invalid("`webhook_url` needs a server that was started with --webhook-secret")
+    try:
+        check_url(url, settings.allow_network)
+    except AddressRefused as error:
+        raise invalid(f"`webhook_url` is refused: {error}") from error
+
+
+async def _wait_for_end(feed: Feed, timeout_s: float, draining: asyncio.Event) -> None:
+    """Or for this API to start shutting down: a poll can just as well be repeated at another."""
+
+    async def read_to_end() -> None:
+        with suppress(ApiError):  # reading the job afterwards tells what is wrong
             async for _ in feed.batches():
                 pass
 
-
-def describe(job_id: str, state: JobState) -> Json:
-    dialect, sequences = decode_dialect(state.dialect), by_sequence(state.events, state.num_sequences)
-    last = state.events[-1] if state.events else None
-    return {
-        "id": job_id,
-        "status": state.status,
-        "priority": state.lane,
-        "text": dialect.text(sequences[0]),
-        "generated_tokens": sum(map(len, sequences)),
-        "attempts": state.attempts,
-        "worker": state.worker,
-        "created_at": state.created_at,
-        "started_at": state.started_at,
-        "ended_at": state.ended_at,
-        "result": dialect.result(job_id, sequences) if state.status is Status.COMPLETED else None,
-        "error": ApiError(last.error_type, last.message).body if isinstance(last, Aborted) else None,
-    }
+    waits = [asyncio.ensure_future(read_to_end()), asyncio.ensure_future(draining.wait())]
+    try:
+        await asyncio.wait(waits, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for wait in waits:
+            wait.cancel()

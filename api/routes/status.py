@@ -1,12 +1,18 @@
 """What is served, and whether it is well."""
 
-from fastapi import APIRouter, Response
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from api.errors import ApiError
+from api.metrics import scrape
 from api.replies import JsonResponse
 from api.routes.dependencies import ServiceDep
+from api.service import Service
 from common import VERSION
 from common.errors import ErrorType
+from common.queue.messages import WorkerStatus
 
 router = APIRouter(tags=["Status"])
 
@@ -14,29 +20,36 @@ router = APIRouter(tags=["Status"])
 @router.get("/health")
 @router.get("/ping", include_in_schema=False)
 @router.get("/", include_in_schema=False)
+@router.head("/health", include_in_schema=False)
 async def health(service: ServiceDep) -> Response:
-    """200 when a worker is ready."""
+    """200 when each model has a worker that is ready."""
     with service.outages.tolerated():
-        if await service.jobs.workers():
+        if all(await _workers_by_model(service)):
             return Response()
     raise ApiError(ErrorType.HEALTHCHECK, "unhealthy")
 
 
 @router.get("/live")
+@router.head("/live", include_in_schema=False)
 async def live(service: ServiceDep) -> Response:
     """200 when the API reaches Redis, even with no worker."""
-    await service.jobs.redis.ping()
+    await service.redis.ping()
     return Response()
 
 
 @router.get("/workers")
 async def workers(service: ServiceDep) -> Response:
-    return JsonResponse(await service.jobs.workers())
+    return JsonResponse([worker for workers in await _workers_by_model(service) for worker in workers])
+
+
+@router.get("/metrics")
+async def metrics(service: ServiceDep) -> Response:
+    return Response(await scrape(service), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 @router.get("/info")
-async def info(service: ServiceDep) -> Response:
-    model = await service.current_model()
+async def info(service: ServiceDep, name: Annotated[str | None, Query(alias="model")] = None) -> Response:
+    model = await service.current_model(name)
     settings = model.settings
     return JsonResponse(
         {
@@ -60,7 +73,9 @@ async def info(service: ServiceDep) -> Response:
 
 @router.get("/v1/models")
 async def models(service: ServiceDep) -> Response:
-    model_id = service.model.id
-    return JsonResponse(
-        {"object": "list", "data": [{"id": model_id, "object": "model", "created": 0, "owned_by": model_id}]}
-    )
+    listed = [{"id": model_id, "object": "model", "created": 0, "owned_by": model_id} for model_id in service.models]
+    return JsonResponse({"object": "list", "data": listed})
+
+
+async def _workers_by_model(service: Service) -> list[list[WorkerStatus]]:
+    return [await service.pool(model.pool).workers() for model in service.models.values()]

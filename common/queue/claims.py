@@ -1,25 +1,27 @@
 """The worker's side of the queue: claiming sequences, logging their tokens and giving them back."""
 
 import secrets
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from redis.asyncio import Redis
 
 from common.generation import Request, Room, Token
+from common.queue.affinity import hints
+from common.queue.keyspace import Argument, Keyspace, counted
 from common.queue.messages import (
     Aborted,
     Generated,
     Lane,
-    PoolRecord,
     WorkerStatus,
     decode_event,
     decode_request,
     encode,
 )
-from common.queue.pool import Pool
 
 GONE = -1
+FINISHED = b"finished"
 
 
 @dataclass(eq=False)
@@ -32,51 +34,62 @@ class Claim:
     lane: Lane
     request: Request
     inherited: list[int]  # the tokens that earlier workers logged
-    records: list[bytes] = field(default_factory=list)  # ours, all kept: Redis may lose its last writes
+    on_trial: bool  # suspected of killing workers, so it must run alone until it gives a token
+    generated: list[int] = field(default_factory=list)
+    records: list[bytes] = field(default_factory=list)  # of `generated`, all kept: Redis may lose its last writes
     num_stored: int = 0  # of `records`
-    ending: bytes = b""  # once it has ended: "finished", or the event that fails the job
+    ending: bytes = b""  # once it has ended: FINISHED, or the event that fails the job
 
     @property
     def id(self) -> str:
         return f"{self.job_id}/{self.index}"
 
     def add(self, token: Token) -> None:
+        self.generated.append(token.id)
         self.records.append(encode(Generated(self.index, token)))
         if token.finish:
-            self.ending = b"finished"
+            self.ending = FINISHED
 
     def fail(self, why: Aborted) -> None:
         self.ending = encode(why)
 
 
-class Claims(Pool):
+class Claims(Keyspace):
     def __init__(self, redis: Redis, pool_id: str, worker_id: str) -> None:
         super().__init__(redis, pool_id)
         self.worker_id = worker_id
 
-    async def announce(self, status: WorkerStatus, record: PoolRecord) -> None:
-        await self._run("announce", self.worker_id, encode(status), encode(record))
+    async def announce(self, status: WorkerStatus) -> str:
+        """Returns the pool's precision. A worker with another is not listed."""
+        dtype = await self._run("announce", self.worker_id, encode(status), status.dtype, status.max_total_tokens)
+        return str(dtype.decode())
 
-    async def claim(self, interactive: Room, background: Room, *, settled: bool) -> tuple[list[Claim], bool]:
-        """As much as there is room for, and whether more may be waiting.
-
-        Just after an outage everyone's leases and watches look lapsed, so only a `settled` caller acts on them.
-        """
+    async def claim(self, interactive: Room, background: Room) -> tuple[list[Claim], bool]:
+        """As much as there is room for, and whether more may be waiting."""
         fence = secrets.token_hex(8)  # not a counter, which could repeat after Redis loses its last writes
-        claimed, more = await self._run("claim", self.worker_id, fence, int(settled), *interactive, *background)
+        claimed, more = await self._run("claim", self.worker_id, fence, *interactive, *background)
+        inherited = _tokens({id_: log for id_, _, _, _, log, _ in claimed if log})
         claims = [
-            Claim(job_id.decode(), index, fence, Lane(lane.decode()), decode_request(request), _tokens(log, index))
-            for job_id, index, lane, request, log in claimed
+            Claim(
+                id_.decode(),
+                index,
+                fence,
+                Lane(lane.decode()),
+                decode_request(request),
+                inherited[id_, index],
+                bool(trial),
+            )
+            for id_, index, lane, request, _, trial in claimed
         ]
         return claims, bool(more)
 
-    async def store(self, claims: Sequence[Claim], *, renew: bool = False, settled: bool = False) -> list[Claim]:
+    async def store(self, claims: Sequence[Claim], *, renew: bool = False) -> list[Claim]:
         """Log and publish what is new. Returns the claims that are over: ended, cancelled or taken from us."""
-        arguments: list[bytes | str | int] = [self.worker_id, int(renew), int(settled)]
+        arguments: list[Argument] = [self.worker_id, int(renew)]
         for claim in claims:
-            news = claim.records[claim.num_stored :]
-            position = len(claim.inherited) + claim.num_stored
-            arguments += claim.job_id, claim.index, claim.fence, claim.ending, position, len(news), *news
+            position, news = len(claim.inherited) + claim.num_stored, claim.records[claim.num_stored :]
+            left = hints(claim.request.prompt, claim.inherited + claim.generated) if claim.ending == FINISHED else []
+            arguments += claim.job_id, claim.index, claim.fence, claim.ending, position, *counted(news), *counted(left)
         over = []
         for claim, num_logged in zip(claims, await self._run("step", *arguments), strict=True):
             if num_logged == GONE:
@@ -93,6 +106,11 @@ class Claims(Pool):
         await self._run("leave", self.worker_id)
 
 
-def _tokens(log: list[bytes], index: int) -> list[int]:
-    events = map(decode_event, log)
-    return [event.token.id for event in events if isinstance(event, Generated) and event.sequence == index]
+def _tokens(logs: dict[bytes, list[bytes]]) -> dict[tuple[bytes, int], list[int]]:
+    """By job and sequence."""
+    tokens = defaultdict(list)
+    for job_id, log in logs.items():
+        for event in map(decode_event, log):
+            if isinstance(event, Generated):
+                tokens[job_id, event.sequence].append(event.token.id)
+    return tokens

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 from urllib.parse import urlsplit
 
 from redis.asyncio import BlockingConnectionPool, Redis
@@ -14,6 +15,8 @@ from redis.exceptions import AuthenticationError, RedisError
 from redis.exceptions import ConnectionError as ConnectionLost
 
 from common.errors import StartupError, first_line
+from common.queue.cancellable import make_cancellable
+from common.queue.sentinel import sentinel_pool
 
 DEFAULT_URL = "redis://127.0.0.1:6379"
 TIMEOUT_S = 5.0
@@ -27,18 +30,20 @@ log = logging.getLogger(__name__)
 async def connect(url: str | None) -> Redis:
     """A client that has been seen to work."""
     url = url or DEFAULT_URL
+    options: dict[str, Any] = {
+        "max_connections": MAX_CONNECTIONS,
+        "timeout": TIMEOUT_S,
+        "socket_timeout": TIMEOUT_S,
+        "socket_connect_timeout": TIMEOUT_S,
+        # A pooled connection may have died since its last use. A script may be sent twice: at worst, a claim
+        # whose answer was lost waits for its lease to lapse.
+        "retry": Retry(NoBackoff(), 1, (ConnectionLost,)),
+        "retry_on_error": [ConnectionLost],
+    }
     try:
-        pool = BlockingConnectionPool.from_url(
-            url,
-            max_connections=MAX_CONNECTIONS,
-            timeout=TIMEOUT_S,
-            socket_timeout=TIMEOUT_S,
-            socket_connect_timeout=TIMEOUT_S,
-            # A pooled connection may have died since its last use. Every script is safe to send twice.
-            retry=Retry(NoBackoff(), 1, (ConnectionLost,)),
-            retry_on_error=[ConnectionLost],
-        )
-        redis = Redis.from_pool(pool)
+        open_pool = sentinel_pool if urlsplit(url).scheme.endswith("+sentinel") else BlockingConnectionPool.from_url
+        redis = Redis.from_pool(open_pool(url, **options))
+        make_cancellable(redis.connection_pool)
         version = str((await redis.info("server"))["redis_version"])
     except (ValueError, TypeError) as error:
         raise StartupError("--redis-url is malformed: write it like redis://:password@host:6379/0") from error
@@ -65,7 +70,7 @@ class Outages:
     """Logs when Redis stops working and when it works again, however many calls fail in between."""
 
     def __init__(self) -> None:
-        self.last_failure = time.monotonic()
+        self.last_failure = 0.0
         self.ongoing = False
 
     def note(self, error: RedisError) -> None:

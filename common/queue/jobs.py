@@ -1,16 +1,35 @@
-"""The API's side of the queue: adding jobs, reading them and cancelling them."""
+"""The API's side of a pool's queue: adding jobs, reading them and ending them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from common.generation import Request
+from common.queue.affinity import prefix_hashes
 from common.queue.keys import Key
-from common.queue.messages import Aborted, Event, Lane, Status, decode_event, encode
-from common.queue.pool import Pool
+from common.queue.keyspace import Argument, Keyspace, counted
+from common.queue.messages import (
+    Aborted,
+    Event,
+    Lane,
+    Status,
+    WorkerStatus,
+    decode_event,
+    decode_worker_status,
+    encode,
+)
+
+# Until it ends, a job's output counts as this many bytes a token, and as no more tokens than this.
+EVENT_BYTES, RESERVED_TOKENS = 48, 1024
 
 
 class QueueFull(Exception):
     pass
+
+
+class Limits(NamedTuple):
+    sequences: int  # in the job's lane; for each live worker, if that is the interactive one
+    bytes: int  # of all submitted jobs, finished ones included
 
 
 @dataclass(frozen=True)
@@ -20,7 +39,8 @@ class Job:
     dialect: bytes  # all that an API needs to make a reply from the log
     lane: Lane
     ttl_s: int  # counted from its end
-    watched: bool  # a direct request, which lives only while some API follows it
+    watched: bool = False  # a direct request, which lives only while some API follows it
+    webhook_url: str | None = None
 
 
 @dataclass(frozen=True)
@@ -31,28 +51,33 @@ class JobState:
     num_sequences: int
     attempts: int
     worker: str | None
+    webhook_url: str | None
     created_at: float
     started_at: float | None
     ended_at: float | None
     events: list[Event]
 
 
-class Jobs(Pool):
-    async def enqueue(self, job: Job, limit: int) -> None:
-        """`limit` bounds the sequences in the job's lane: for each live worker, if it is the interactive one."""
-        sequences = (part for request in job.requests for part in (len(request.prompt), encode(request)))
-        if not await self._run(
-            "enqueue", job.id, job.lane, job.dialect, job.ttl_s, int(job.watched), limit, *sequences
-        ):
+class Jobs(Keyspace):
+    async def enqueue(self, job: Job, limits: Limits) -> None:
+        """Adding a job that is already there does nothing."""
+        sequences: list[Argument] = []
+        size = len(job.dialect)
+        for request in job.requests:
+            data = encode(request)
+            sequences += len(request.prompt), data, *counted(prefix_hashes(request.prompt))
+            size += len(data) + min(request.max_new_tokens, RESERVED_TOKENS) * EVENT_BYTES * (
+                1 + request.num_alternatives
+            )
+        head = job.id, job.lane, job.dialect, job.ttl_s, job.webhook_url or "", 0 if job.watched else size
+        if not await self._run("enqueue", *head, *limits, len(job.requests), *sequences):
             raise QueueFull
 
     async def read(self, job_id: str, first_event: int = 0) -> JobState | None:
         """The job and its log from `first_event` on, as of one moment. None if there is no such job."""
-        fields = "status", "dialect", "lane", "size", "attempts", "worker", "created", "started", "ended"
-        async with self.redis.pipeline() as transaction:
-            transaction.hmget(self.key(Key.JOB, job_id), list(fields))
-            transaction.lrange(self.key(Key.LOG, job_id), first_event, -1)
-            (status, dialect, lane, size, attempts, worker, *times), log = await transaction.execute()
+        fields = "status", "dialect", "lane", "size", "attempts", "worker", "webhook", "created", "started", "ended"
+        values, log = await self._run("read", job_id, first_event, *counted(fields))
+        status, dialect, lane, size, attempts, worker, webhook, *times = values
         if status is None:
             return None
         created, started, ended = (int(ms) / 1000 if ms else None for ms in times)
@@ -62,17 +87,47 @@ class Jobs(Pool):
             lane=Lane(lane.decode()),
             num_sequences=int(size),
             attempts=int(attempts),
-            worker=worker.decode() if worker else None,
+            worker=worker and worker.decode(),
+            webhook_url=webhook and webhook.decode(),
             created_at=created or 0.0,
             started_at=started,
             ended_at=ended,
             events=[decode_event(record) for record in log],
         )
 
+    async def statuses(self, job_ids: Sequence[str]) -> list[Status | None]:
+        async with self.redis.pipeline(transaction=False) as pipeline:
+            for job_id in job_ids:
+                pipeline.hget(self.key(Key.JOB, job_id), "status")
+            return [status and Status(status.decode()) for status in await pipeline.execute()]
+
     async def abort(self, job_id: str, status: Status, why: Aborted) -> None:
         """End a job, unless it has ended. Its workers learn of it at their next step."""
         await self._run("abort", job_id, status, encode(why))
 
+    async def erase(self, *job_ids: str) -> None:
+        """Those that have ended."""
+        await self._run("erase", *job_ids)
+
     async def watch(self, job_ids: Iterable[str]) -> None:
         """Say that someone still waits for these jobs."""
         await self._run("watch", *job_ids)
+
+    async def owed_webhooks(self) -> list[str]:
+        """Some of the jobs that have ended, and whose webhook nobody has taken on."""
+        return [job_id.decode() for job_id in await self.redis.srandmember(self.key(Key.WEBHOOKS), 500)]
+
+    async def settle_webhook(self, job_id: str) -> None:
+        await self.redis.srem(self.key(Key.WEBHOOKS), job_id)
+
+    async def depth(self, lane: Lane) -> int:
+        """Sequences that are queued or running."""
+        return int(await self.redis.xlen(self.key(Key.QUEUE, lane)))
+
+    async def max_total_tokens(self) -> int | None:
+        """What the workers hold, or last held. None until the first has started."""
+        limit = await self.redis.hget(self.key(Key.POOL), "max_total_tokens")
+        return int(limit) if limit else None
+
+    async def workers(self) -> list[WorkerStatus]:
+        return sorted(map(decode_worker_status, await self._run("workers")), key=lambda worker: worker.id)

@@ -6,25 +6,50 @@ import secrets
 from enum import StrEnum
 
 FORMAT_VERSION = 1
+SHARED = "shared"  # stands where a pool's id would, for what belongs to no pool
 
 _JOB_ID = re.compile(r"([0-9a-f]{12})-[0-9a-f]{32}")
 
 
 class Key(StrEnum):
-    """What follows a pool's prefix. One that ends in a colon is completed by an id or a lane."""
+    """What follows the prefix. One that ends in a colon is completed by an id. See docs/redis-format.md."""
 
-    POOL = "pool"  # string: the PoolRecord
-    QUEUE = "queue:"  # stream: an entry for each unfinished sequence
-    JOB = "job:"  # hash
-    LOG = "log:"  # list: the job's events
-    EVENTS = "events:"  # channel: the same events, numbered
-    WAKE = "wake"  # channel: there may be work to claim
-    WORKERS = "workers"  # sorted set: worker ids, scored by when their status expires
-    WORKER = "worker:"  # expiring string: a WorkerStatus
+    POOL = "pool"
+    QUEUE = "queue:"
+    JOB = "job:"
+    LOG = "log:"
+    EVENTS = "events:"
+    WAKE = "wake"
+    WORKERS = "workers"
+    WORKER = "worker:"
+    HINT = "hint:"
+    WEBHOOKS = "webhooks"
+    CHARGES = "charges"
+    EXPIRIES = "expiries"
+
+    POOLS = "pools"
+    IDEMPOTENCY = "idempotency:"
+    TASKS = "tasks:"
+    DRAFT = "draft:"
+    FILES = "files"
+    FILE = "file:"
+    FILE_CHUNKS = "file-chunks:"
+    BATCHES = "batches"
+    OPEN_BATCHES = "open-batches"
+    BATCH = "batch:"
+    BATCH_LINES = "batch-lines:"
+    BATCH_WINDOW = "batch-window:"
+    BATCH_JOBS = "batch-jobs:"
+    BATCH_ANSWERS = "batch-answers:"
+
+
+def digest(text: str) -> str:
+    """Stands for text in an id or a key, where users' own words must not go."""
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def pool_id(model_identity: str) -> str:
-    return hashlib.sha256(model_identity.encode()).hexdigest()[:12]
+    return digest(model_identity)[:12]
 
 
 def prefix(pool: str) -> str:
@@ -32,11 +57,17 @@ def prefix(pool: str) -> str:
     return f"tokenmill:{FORMAT_VERSION}:{{{pool}}}:"
 
 
-def new_job_id(pool: str) -> str:
-    return f"{pool}-{secrets.token_hex(16)}"
+def new_job_id(pool: str, secret: str | None = None) -> str:
+    """The same secret gives the same id, so that a job that is added twice runs once."""
+    return f"{pool}-{digest(secret or secrets.token_hex())}"
 
 
 def pool_of(job_id: str) -> str | None:
     """None unless the text has the form of an id, so that nothing else from a URL gets into a key."""
     match = _JOB_ID.fullmatch(job_id)
     return match[1] if match else None
+
+
+def is_id(text: str, kind: str) -> bool:
+    """Whether it has the form of a file's or a batch's id, which start with `kind`."""
+    return bool(re.fullmatch(f"{kind}[0-9a-f]{{32}}", text))

@@ -44,23 +44,17 @@ class Aborted(Struct, frozen=True, array_like=True, tag="error"):
 Event = Generated | Aborted
 
 
-class PoolRecord(Struct, frozen=True):
-    """What the pool's workers serve. It outlives them, so that an API can validate while there are none."""
-
-    model_id: str
-    commit: str | None
-    dtype: str
-    max_total_tokens: int
-
-
 class WorkerStatus(Struct, frozen=True):
     id: str
     pid: int
     model_id: str
     device: str
+    dtype: str
     kernels: str
     runner: str
     shards: int
+    max_total_tokens: int
+    accepting: bool  # it has room, and is not draining
     running: int
     waiting: int
     cache_tokens: int
@@ -74,5 +68,4 @@ class WorkerStatus(Struct, frozen=True):
 encode = msgspec.msgpack.Encoder().encode
 decode_event = msgspec.msgpack.Decoder[Event](Event).decode
 decode_request = msgspec.msgpack.Decoder(Request).decode
-decode_pool_record = msgspec.msgpack.Decoder(PoolRecord).decode
 decode_worker_status = msgspec.msgpack.Decoder(WorkerStatus).decode

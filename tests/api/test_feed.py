@@ -5,11 +5,12 @@ import random
 import pytest
 
 from api import feed as feed_module
-from api.feed import LOST, Feed
+from api.errors import ApiError
+from api.feed import Feed
 from common.generation import Finish, FinishReason, Request, Room, Token
 from common.queue.claims import Claims
 from common.queue.connection import connect
-from common.queue.jobs import Job, Jobs
+from common.queue.jobs import Job, Jobs, Limits
 from common.queue.keys import Key, new_job_id
 from common.queue.messages import Lane
 
@@ -23,8 +24,8 @@ async def story(redis_server, monkeypatch):
     async with await connect(redis_server.url) as redis:
         jobs, worker = Jobs(redis, POOL), Claims(redis, POOL, "worker")
         job = Job(new_job_id(POOL), [Request([1], LENGTH)], b"", Lane.INTERACTIVE, 60, watched=False)
-        await jobs.enqueue(job, 1)
-        (claim,), _ = await worker.claim(Room(9, 9, 9), Room(9, 9, 9), settled=True)
+        await jobs.enqueue(job, Limits(1, 1))
+        (claim,), _ = await worker.claim(Room(9, 9, 9), Room(9, 9, 9))
         feed = Feed(jobs, job.id, 1, is_new=True, patience_s=None)
         feed.on_subscribed()
         yield feed, worker, claim
@@ -51,4 +52,5 @@ async def test_each_event_comes_once_and_in_order(story, seed):
 async def test_a_job_that_vanishes_ends_its_feed(story):
     feed, *_ = story
     await feed.jobs.redis.delete(feed.jobs.key(Key.JOB, feed.job_id))
-    assert [event async for batch in feed.batches() for event in batch] == [LOST]
+    with pytest.raises(ApiError, match="no longer in Redis"):
+        await anext(feed.batches())

@@ -35,6 +35,11 @@ def test_the_machine_s_own_name_in_hostname_opens_no_port_to_others(monkeypatch)
         ("serve --dtype int3", "--dtype int3 is wrong: it should be 'bfloat16'"),
         ("serve --max-input-tokens 9 --max-total-tokens 9", "--max-input-tokens must be less"),
         ("serve --max-batch-total-tokens 8 --max-total-tokens 9", "--max-batch-total-tokens must be at least"),
+        ("serve --model-id a --model-id a@v2", "names a model twice"),
+        ("serve --model-id=", "--model-id is empty"),
+        ("api --webhook-secret hunter2", r"--webhook-secret \.\.\. is wrong"),
+        ("api --allow-network everywhere", "--allow-network everywhere is wrong"),
+        ("batch in.jsonl", "-o/--output"),
         ("sevre", "invalid choice"),
     ],
 )
@@ -50,10 +55,12 @@ def test_a_wrong_variable_is_named_as_one(monkeypatch):
 
 
 def test_settings_survive_the_trip_to_a_child(monkeypatch):
-    _, settings = parse(["serve", "--dtype", "float16", "--log-level", "DEBUG", "--queue-timeout", "0.5"])
+    several = ["--model-id", "a/b@v2", "--model-id", "c,d", "--allow-network", "10.0.0.0/8"]
+    _, settings = parse(["serve", "--dtype", "float16", "--log-level", "DEBUG", "--queue-timeout", "0.5", *several])
     for name, value in as_variables(settings).items():
         monkeypatch.setenv(name, value)
     assert parse(["serve"])[1] == settings
+    assert settings.models == [("a/b", "v2"), ("c,d", None)]
 
 
 def test_threads_gpus_and_memory_are_dealt_out():

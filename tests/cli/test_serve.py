@@ -6,29 +6,27 @@ import re
 import signal
 import socket
 import subprocess
-import sys
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import ExitStack, contextmanager, suppress
 
-import httpx
+import httpx2
 import psutil
 import pytest
 
-from tests.support.checkpoints import SMOLLM
+from tests.support.checkpoints import SMOLLM, save_tiny
 from tests.support.cluster import eventually, free_port
-from tests.support.http import chat
-
-TOKENMILL = str(Path(sys.executable).with_name("tokenmill"))
+from tests.support.commands import TOKENMILL, fails
+from tests.support.http import chat, events, native
 
 
 @contextmanager
 def serving(folder, *flags):
     """Yields the process and its ready line."""
     command = [TOKENMILL, "serve", "--port", str(free_port()), "--data-dir", folder / "data", *flags]
-    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True, start_new_session=True) as process:
+    options = {"cwd": folder, "stdout": subprocess.PIPE, "text": True, "start_new_session": True}
+    with (folder / "log").open("w") as log, subprocess.Popen(command, stderr=log, **options) as process:
         try:
             line = process.stdout.readline()
-            assert line.startswith("Ready")
+            assert line.startswith("Ready"), (folder / "log").read_text()
             yield process, line
         finally:
             process.kill()
@@ -44,15 +42,6 @@ def is_running(process):
     return False
 
 
-def fails(*arguments, **variables):
-    result = subprocess.run(
-        [TOKENMILL, *map(str, arguments)], capture_output=True, text=True, env=os.environ | variables
-    )
-    assert result.returncode == 2, result.stderr
-    assert "Traceback" not in result.stderr
-    return result.stderr.splitlines()
-
-
 def test_the_ready_line_s_curl_streams_from_the_default_model(tmp_path):
     for package in "api", "cli", "common", "worker":  # a user's own, in the current folder
         (tmp_path / package).mkdir()
@@ -63,7 +52,7 @@ def test_the_ready_line_s_curl_streams_from_the_default_model(tmp_path):
         assert json.loads(output.rpartition("data: ")[2])["generated_text"]
 
         body = chat("What is the capital of France?", temperature=0, ignore_eos=False)
-        (choice,) = httpx.post(f"{url_in(line)}/v1/chat/completions", json=body, timeout=60).json()["choices"]
+        (choice,) = httpx2.post(f"{url_in(line)}/v1/chat/completions", json=body, timeout=60).json()["choices"]
         assert ("Paris" in choice["message"]["content"], choice["finish_reason"]) == (True, "stop")
 
         (api,) = (child for child in psutil.Process(process.pid).children() if child.cmdline()[-1] == "api")
@@ -75,12 +64,41 @@ def test_the_ready_line_s_curl_streams_from_the_default_model(tmp_path):
 @pytest.mark.parametrize(("number", "workers"), [(signal.SIGINT, 2), (signal.SIGTERM, 1), (signal.SIGKILL, 1)])
 def test_no_process_is_left_behind(tmp_path, tiny, number, workers):
     with serving(tmp_path, "--model-id", tiny, "--workers", str(workers)) as (process, line):
-        assert len(httpx.get(f"{url_in(line)}/workers").json()) == workers
+        assert len(httpx2.get(f"{url_in(line)}/workers").json()) == workers
         children = psutil.Process(process.pid).children(recursive=True)
         assert len(children) == workers + 3
         os.killpg(process.pid, number)  # as a terminal does
         assert process.wait(60) == (-number if number == signal.SIGKILL else 0)
         eventually(lambda: not any(map(is_running, children)), timeout=10)
+
+
+def test_dead_children_are_restarted_and_two_models_are_served(tmp_path, tiny):
+    other = save_tiny(tmp_path / "other", "gpt2")
+    with serving(tmp_path, "--model-id", tiny, "--model-id", other) as (process, line):
+        url = url_in(line)
+        assert {worker["model_id"] for worker in httpx2.get(f"{url}/workers").json()} == {str(tiny), str(other)}
+        job = httpx2.post(f"{url}/jobs", json=native(max_new_tokens=3000)).headers["location"]
+        _, *children = sorted(psutil.Process(process.pid).children(), key=lambda child: child.name() != "sh")
+        for child in children:
+            child.kill()
+
+        def completed():
+            with suppress(httpx2.TransportError):
+                return httpx2.get(f"{url}{job}?wait=2").json().get("status") == "completed"
+
+        eventually(completed, timeout=120)
+    log = (tmp_path / "log").read_text()
+    for name in "Redis", "Worker 1", "Worker 2", "The API":
+        assert f"{name} was killed by SIGKILL, which is what the system sends when memory runs out" in log
+
+
+def test_queued_requests_are_finished_before_serve_stops(tmp_path, tiny):
+    with serving(tmp_path, "--model-id", tiny, "--max-batch-size", "1") as (process, line), ExitStack() as stack:
+        url, body = f"{url_in(line)}/generate_stream", native(max_new_tokens=500)
+        streams = [stack.enter_context(httpx2.stream("POST", url, json=body, timeout=60)) for _ in range(3)]
+        process.terminate()
+        assert [len(events(stream)) for stream in streams] == [500] * 3
+        assert process.wait(60) == 0
 
 
 def test_a_worker_that_cannot_start_ends_serve_with_its_error(tmp_path, tiny):

@@ -1,12 +1,14 @@
 """The scripts, on a real Redis."""
 
+import asyncio
+
 import pytest
 
 from common.errors import ErrorType
 from common.generation import Finish, FinishReason, Request, Room, Token
 from common.queue.claims import Claims
 from common.queue.connection import connect
-from common.queue.jobs import Job, Jobs, QueueFull
+from common.queue.jobs import Job, Jobs, Limits, QueueFull
 from common.queue.keys import Key, new_job_id, pool_of
 from common.queue.messages import Aborted, Lane, Status
 
@@ -31,14 +33,16 @@ def other(jobs):
     return Claims(jobs.redis, POOL, "second")
 
 
-async def submit(jobs, *lengths, lane=Lane.INTERACTIVE, limit=100, watched=False):
+async def submit(jobs, *lengths, lane=Lane.INTERACTIVE, limit=100, max_bytes=10**9, watched=False):
     job = Job(new_job_id(POOL), [Request([7] * length, 9) for length in lengths or [3]], b"", lane, 60, watched)
-    await jobs.enqueue(job, limit)
+    await jobs.enqueue(job, Limits(limit, max_bytes))
     return job
 
 
-async def claim(worker, room=PLENTY, settled=True):
-    return (await worker.claim(room, room, settled=settled))[0]
+async def claim(worker, room=PLENTY, beating_since=0):
+    """In a pool whose workers have been beating for long, unless told otherwise."""
+    await worker.redis.hset(worker.key(Key.POOL), mapping={"last_beat": 10**14, "beating_since": beating_since})
+    return (await worker.claim(room, room))[0]
 
 
 def write(claim, *ids, finish=False):
@@ -92,7 +96,7 @@ async def test_a_job_completes_with_its_last_sequence(jobs, worker):
 
 async def test_a_worker_claims_only_what_its_next_step_can_prefill(jobs, worker, other):
     await submit(jobs, 60, 60, 60, 60)
-    claims, more = await worker.claim(Room(10, 100, 1000), Room(10, 100, 1000), settled=True)
+    claims, more = await worker.claim(Room(10, 100, 1000), Room(10, 100, 1000))
     assert ([claim.index for claim in claims], more) == ([0, 1], True)
     assert await claim(worker, Room(10, 100, 59)) == []
     assert [claim.index for claim in await claim(other)] == [2, 3]
@@ -106,7 +110,7 @@ async def test_interactive_work_is_claimed_first(jobs, worker):
 
 async def test_the_queue_is_bounded_and_a_repeated_enqueue_is_harmless(jobs):
     job = await submit(jobs, 3, 3, limit=3)
-    await jobs.enqueue(job, 3)
+    await jobs.enqueue(job, Limits(3, 10**9))
     with pytest.raises(QueueFull):
         await submit(jobs, 3, 3, limit=3)
     await submit(jobs, limit=3)
@@ -160,9 +164,45 @@ async def test_a_renewed_lease_is_kept_and_none_is_taken_just_after_an_outage(jo
     await submit(jobs)
     (ours,) = await claim(worker)
     await lapse(jobs)
-    assert await claim(other, settled=False) == []
+    assert await claim(other, beating_since=10**14) == []
     await worker.store([ours], renew=True)
     assert await claim(other) == []
+
+
+async def test_only_dying_alone_with_no_progress_is_a_strike(jobs, worker):
+    job, trials = await submit(jobs), []
+
+    async def take_over(*tokens, release=False):
+        (ours,) = await claim(worker)
+        trials.append(ours.on_trial)
+        write(ours, *tokens)
+        await worker.store([ours])
+        await (worker.release([ours]) if release else lapse(jobs))
+
+    for _ in range(3):  # a suspect, then two strikes
+        await take_over()
+    await take_over(release=True)
+    await take_over(1)  # cleared
+    for _ in range(4):
+        await take_over()
+    assert trials == [False, True, True, True, True, False, True, True, True]
+    assert await claim(worker) == []
+    assert "3 workers died" in (await logged(jobs, job))[-1].message
+    await assert_queue_empty(jobs)
+
+
+async def test_submitted_jobs_are_bounded_in_bytes_until_they_are_erased_or_expire(jobs, worker):
+    first = await submit(jobs, 3000, max_bytes=4500)
+    await jobs.abort(first.id, Status.CANCELLED, CANCELLED)
+    with pytest.raises(QueueFull):
+        await submit(jobs, 3000, max_bytes=4500)
+    await submit(jobs, 3000, max_bytes=4500, watched=True)
+    await jobs.erase(first.id)
+    second = await submit(jobs, 3000, max_bytes=4500)
+    await jobs.abort(second.id, Status.CANCELLED, CANCELLED)
+    await jobs.redis.zadd(jobs.key(Key.EXPIRIES), {second.id: 0})
+    third = await submit(jobs, 3000, max_bytes=4500)
+    assert list(await jobs.redis.hgetall(jobs.key(Key.CHARGES))) == [third.id.encode()]
 
 
 async def test_cancelling_ends_queued_and_running_sequences_alike(jobs, worker):
@@ -193,7 +233,7 @@ async def test_a_direct_request_lives_while_it_is_watched(jobs, worker):
         await jobs.redis.hset(jobs.key(Key.JOB, job.id), "watched_until", 0)
     await jobs.watch([kept.id])
 
-    assert await worker.store(claims, renew=True, settled=True) == claims[1:]
+    assert await worker.store(claims, renew=True) == claims[1:]
     assert await claim(worker) == []
     for job in running, queued:
         assert [event.error_type for event in await logged(jobs, job)] == [ErrorType.CANCELLED]
@@ -205,6 +245,21 @@ async def test_a_lost_group_is_made_again_and_an_evicted_job_is_skipped(jobs, wo
     await jobs.redis.xgroup_destroy(jobs.key(Key.QUEUE, Lane.INTERACTIVE), "workers")
     await jobs.redis.delete(jobs.key(Key.JOB, evicted.id))
     assert [claim.job_id for claim in await claim(worker)] == [kept.id]
+
+
+@pytest.mark.parametrize("turns", range(12))
+async def test_a_call_can_be_cancelled_at_any_point_and_leaves_no_reply_behind(jobs, turns):
+    async def ping_for_ever():
+        while True:
+            await jobs.redis.ping()
+
+    task = asyncio.create_task(ping_for_ever())
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    task.cancel()
+    await asyncio.wait([task], timeout=5)
+    assert task.cancelled()
+    assert await jobs.redis.echo("ours") == b"ours"
 
 
 def test_only_an_id_names_a_pool():

@@ -38,7 +38,11 @@ OPENAI = [
     ("/v1/chat/completions", chat(messages=[]), "`messages`"),
     ("/v1/chat/completions", chat(messages=[{"content": "a"}]), "`messages.0.role`"),
     ("/v1/chat/completions", chat(messages=[{"role": "intruder", "content": "a"}]), "unknown role"),
-    ("/v1/chat/completions", chat([{"type": "image_url", "image_url": {"url": "data:,"}}]), "`messages.0.content.0"),
+    (
+        "/v1/chat/completions",
+        chat([{"type": "image_url", "image_url": {"url": "data:,"}}]),
+        "`image_url` is not supported",
+    ),
     ("/v1/chat/completions", chat(top_logprobs=99), "`top_logprobs`"),
     ("/jobs", native() | {"priority": "urgent"}, "`priority`"),
     ("/jobs", {"text": "a"}, "`inputs`, `prompt` and `messages`"),

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from tests.support.cluster import eventually
@@ -54,3 +56,32 @@ def test_leaving_a_job_s_stream_does_not_cancel_it(api):
     with api.http.stream("GET", f"/jobs/{job_id}/stream") as following:
         next(numbered_events(following))
     assert api.job(job_id, wait=60)["status"] == "completed"
+
+
+def test_deleting_a_finished_job_erases_it(api, shared_cluster):
+    job_id = api.submit(native())
+    api.job(job_id, wait=60)
+    assert api.http.delete(f"/jobs/{job_id}").json()["status"] == "completed"
+    assert api.http.get(f"/jobs/{job_id}").status_code == 404
+    assert not shared_cluster.redis.client.keys(f"*{job_id}*")
+
+
+def test_results_are_kept_for_a_day_and_direct_ones_for_minutes(api, shared_cluster):
+    direct, submitted = api.http.post("/generate", json=native()).headers["x-job-id"], api.submit(native())
+    api.job(submitted, wait=60)
+    client = shared_cluster.redis.client
+    for job_id, ttl in (direct, 300), (submitted, 86_400):
+        assert [client.ttl(key) for key in client.keys(f"*{job_id}")] == [pytest.approx(ttl, abs=30)] * 2
+
+
+def test_an_idempotency_key_makes_one_job(api, shared_cluster):
+    def submit(body):
+        return api.http.post("/jobs", json=body, headers={"idempotency-key": "order {1} *"})
+
+    with ThreadPoolExecutor(8) as threads:
+        (job_id,) = {response.json()["id"] for response in threads.map(submit, [native(do_sample=True)] * 8)}
+    job = api.job(job_id, wait=60)
+    assert job["generated_tokens"] == 20
+    assert submit(native(do_sample=True)).json() == job
+    assert "another body" in submit(native()).json()["error"]
+    assert not shared_cluster.redis.client.keys("*order*")

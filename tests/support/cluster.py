@@ -10,8 +10,9 @@ import tempfile
 import time
 from pathlib import Path
 
-import httpx
+import httpx2
 import redis
+from msgspec import msgpack
 
 from cli.private_redis import PrivateRedis, find_server
 
@@ -54,6 +55,13 @@ class RedisServer:
         self.process.kill()
         self.process.wait()
         self.client.connection_pool.disconnect()
+
+    def restart(self, keep=1.0):
+        """After a kill, with this share of what was last appended to its file."""
+        self.kill()
+        for path in self.folder.glob("appendonlydir/*.incr.aof"):
+            os.truncate(path, int(path.stat().st_size * keep))
+        self.start()
 
     def close(self):
         self.kill()
@@ -120,13 +128,13 @@ class Api(Process):
         super().__init__("api", settings, log_path, prepare)
         self.port = settings["port"]
         self.url = f"http://127.0.0.1:{self.port}"
-        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+        self.http = httpx2.Client(base_url=self.url, timeout=60, trust_env=False)
 
     def answers(self):
         assert self.alive, self.log
         try:
             return self.http.get("/v1/models")
-        except httpx.TransportError:
+        except httpx2.TransportError:
             return False
 
     def raw_request(self, path, body):
@@ -143,6 +151,11 @@ class Api(Process):
     def job(self, job_id, wait=0):
         return self.http.get(f"/jobs/{job_id}", params={"wait": wait}).json()
 
+    def holder(self, job_id, min_tokens=1):
+        """The pid of the worker on a job, once that is under way."""
+        eventually(lambda: self.job(job_id)["generated_tokens"] >= min_tokens)
+        return int(self.job(job_id)["worker"].split("-")[-2])
+
     def submit(self, body):
         response = self.http.post("/jobs", json=body)
         assert response.status_code == 202, response.text
@@ -150,6 +163,8 @@ class Api(Process):
 
 
 class Cluster:
+    """Its processes' logs are in `folder`."""
+
     def __init__(self, folder, model_id, redis_options=()):
         self._folder = folder
         self.redis = RedisServer(*redis_options)
@@ -162,7 +177,6 @@ class Cluster:
     def __exit__(self, *_):
         for process in self.processes:
             process.kill()
-            print(process.log)  # pytest shows it for a test that fails
         self.redis.close()
 
     def api(self, prepare=None, **settings):
@@ -179,8 +193,11 @@ class Cluster:
             worker.wait_for_log("is ready")
         return worker
 
+    def by_pid(self, pid):
+        return next(process for process in self.processes if process.pid == pid)
+
     def assert_clean(self):
-        """No entry, channel or job without an expiry is left."""
+        """No entry, channel, KV page or job without an expiry is left, and no process has logged a traceback."""
         client = self.redis.client
         for queue in client.scan_iter("*:queue:*"):
             eventually(lambda queue=queue: client.xlen(queue) == 0)
@@ -188,6 +205,11 @@ class Cluster:
         eventually(lambda: not client.pubsub_channels("*:events:*"))
         for key in (*client.scan_iter("*:job:*"), *client.scan_iter("*:log:*")):
             assert client.ttl(key) != -1, key
+        for key in client.scan_iter("*:worker:*"):
+            eventually(
+                lambda key=key: not (status := client.get(key)) or not msgpack.decode(status)["cache_tokens_used"]
+            )
+        assert not [process.log for process in self.processes if "Traceback" in process.log]
 
     def _next_log(self):
         return self._folder / f"{len(self.processes)}.log"

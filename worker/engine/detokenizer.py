@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tokenizers import Tokenizer
 
 PARTIAL = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character decode to
-MAX_CHARACTER_TOKENS = 4
+MAX_CONTEXT_TOKENS = 8  # one character and most of another, spelt in bytes
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,15 @@ class Detokenizer:
 
     def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int]) -> None:
         self._vocabulary = vocabulary
-        endings = (list(prompt[-count:]) for count in range(1, MAX_CHARACTER_TOKENS + 1))
-        self._restart(next((ids for ids in endings if PARTIAL not in vocabulary.decode(ids)), []))
+        self._restart([])
+        for count in range(1, MAX_CONTEXT_TOKENS + 1):
+            text = vocabulary.decode(prompt[-count:])
+            if not text.startswith(PARTIAL):
+                self._restart(list(prompt[-count:]))
+                break
+        # A prompt of token ids may end inside a character, which the output then completes.
+        self._num_unfinished = len(text) - len(text.rstrip(PARTIAL)) if self._context else 0
+        self._num_given -= self._num_unfinished
 
     def push(self, token_id: int) -> str:
         """The text that this token completes."""
@@ -37,9 +44,11 @@ class Detokenizer:
         whole = text.rstrip(PARTIAL)
         piece = whole[self._num_given :]
         if whole == text and piece:
-            self._restart(self._pending)
+            self._restart(self._context + self._pending if self._num_unfinished else self._pending)
         else:
             self._num_given += len(piece)
+        if piece and self._num_unfinished:
+            piece, self._num_unfinished = piece.removeprefix(PARTIAL * self._num_unfinished), 0
         return piece
 
     def _restart(self, context: list[int]) -> None:

@@ -1,6 +1,7 @@
 """Runs many sequences on one model. They join and leave between steps."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
+from dataclasses import replace
 from typing import NamedTuple
 
 from common.generation import Request, Token
@@ -8,7 +9,7 @@ from worker.engine.detokenizer import Vocabulary
 from worker.engine.output import Output
 from worker.engine.sampler import Choice, Row, sample
 from worker.engine.scheduler import Scheduler, Work
-from worker.engine.sequence import Sequence
+from worker.engine.sequence import Priority, Sequence
 from worker.kernels.batch import Chunk
 from worker.models.interface import Model
 
@@ -32,19 +33,27 @@ class Engine:
         return len(self._live)
 
     def add(
-        self, id_: str, request: Request, generated: Iterable[int] = (), *, background: bool = False
+        self, id_: str, request: Request, generated: Collection[int] = (), priority: Priority = Priority.INTERACTIVE
     ) -> Failure | None:
         """Start a sequence, or carry on with one that has `generated` some tokens elsewhere."""
-        length, limit = len(request.prompt) + request.max_new_tokens, self.model.capacity.max_length
-        if length > limit:
-            return Failure(f"the request needs {length} tokens, but this worker holds at most {limit}")
-        sequence, output = Sequence(id_, list(request.prompt), background), Output(request, self.vocabulary)
+        length, limit = len(request.prompt) + len(generated), self.model.capacity.max_length
+        if length >= limit:
+            return Failure(f"the sequence has {length} tokens, but this worker holds at most {limit} with its output")
+        if not request.prompt or min(request.prompt) < 0 or max(request.prompt) >= self.model.vocab_size:
+            return Failure("the prompt is empty, or has a token outside the model's vocabulary")
+        # The request may have been checked against a larger worker, or before there was any.
+        request = replace(request, max_new_tokens=min(request.max_new_tokens, limit - len(request.prompt)))
+        sequence, output = Sequence(id_, list(request.prompt), priority), Output(request, self.vocabulary)
         for token_id in generated:
             sequence.tokens.append(token_id)
             output.push(Choice(token_id, logprob=0.0, alternatives=[]))
         self._live[id_] = sequence, output
         self.scheduler.add(sequence)
         return None
+
+    def reprioritize(self, id_: str, priority: Priority) -> None:
+        if live := self._live.get(id_):
+            self.scheduler.reprioritize(live[0], priority)
 
     def remove(self, id_: str) -> None:
         """Drop a sequence, unless it has already ended."""

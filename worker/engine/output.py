@@ -18,15 +18,16 @@ class Output:
 
     def push(self, choice: Choice, cached_tokens: int = 0) -> Token:
         vocabulary = self._vocabulary
-        text, stop = self._cut_at_stop(self._detokenizer.push(choice.id))
+        piece, special = self._detokenizer.push(choice.id), choice.id in vocabulary.special_ids
+        cut, stop = self._cut_at_stop(piece)
         self._num_tokens += 1
         reason = self._finish_reason(choice.id, stop)
         return Token(
             position=self._num_tokens - 1,
             id=choice.id,
-            text=text,
+            text=piece if special else cut,
             logprob=choice.logprob,
-            special=choice.id in vocabulary.special_ids,
+            special=special,
             alternatives=tuple(
                 Alternative(id_, vocabulary.decode([id_]), logprob, id_ in vocabulary.special_ids)
                 for id_, logprob in choice.alternatives

@@ -17,8 +17,7 @@ from torch import Tensor
 from common.generation import Sampling
 
 MIN_TEMPERATURE = 1e-5  # anything colder is greedy
-# Filters usually keep few tokens, so look at the 64 likeliest, and at 16 times more only where that falls short.
-FIRST_CANDIDATES, CANDIDATE_GROWTH = 64, 16
+NUM_CANDIDATES = 64  # filters usually keep fewer tokens than this, and then no more are sorted
 FLOAT32 = torch.finfo(torch.float32)
 
 
@@ -80,33 +79,46 @@ def _unfiltered(logits: Tensor, rows: Sequence[Row]) -> list[Choice]:
     return _choices(scores, _draw(scores, rows), rows)
 
 
-def _filtered(logits: Tensor, rows: Sequence[Row], count: int = FIRST_CANDIDATES) -> list[Choice]:
-    """Top-k, top-p and min-p, in that order, among the `count` likeliest tokens."""
-    vocab_size = logits.shape[1]
-    count = min(count, vocab_size)
-    best, ids = logits.topk(count, dim=1)
-    top_k = ids.new_tensor([[min(row.sampling.top_k or vocab_size, vocab_size)] for row in rows])
-    kth = best.gather(1, top_k.clamp(max=count) - 1)
-    scores = _heat(best, rows).masked_fill(best < kth, -math.inf)  # ties with the k-th stay
-
-    probabilities = scores.softmax(dim=1)
-    if uncut := _where(top_k == vocab_size):
-        # With no top-k, the tokens outside the candidates have their share too.
-        probabilities[uncut] = _heat(*_subset(logits, rows, uncut)).softmax(dim=1).gather(1, ids[uncut])
-    top_p = _column(logits, [row.sampling.top_p if row.sampling.top_p < 1 else 2.0 for row in rows])
-    min_p = _column(logits, [row.sampling.min_p for row in rows])
-    dropped = (probabilities.cumsum(dim=1) - probabilities >= top_p) | (probabilities < min_p * probabilities[:, :1])
-    dropped[:, 0] = False
-    kept = scores.masked_fill(dropped, -math.inf)
-    choices = _choices(kept, _draw(kept, rows), rows, ids)
-
-    # If the last candidate counted, those after it might have too.
-    cut_short = _where(torch.where(top_k < vocab_size, scores, kept)[:, -1].isfinite())
-    if cut_short and count < vocab_size:
-        wider = _filtered(*_subset(logits, rows, cut_short), count * CANDIDATE_GROWTH)
-        for index, choice in zip(cut_short, wider, strict=True):
+def _filtered(logits: Tensor, rows: Sequence[Row]) -> list[Choice]:
+    best, ids = logits.topk(min(NUM_CANDIDATES, logits.shape[1]), dim=1)
+    floor, unsure = _floor(best, logits, rows)
+    scores = _heat(best, rows).masked_fill(best < floor, -math.inf)
+    choices = _choices(scores, _draw(scores, rows), rows, ids)
+    if unsure:
+        logits, rows = _subset(logits, rows, unsure)
+        floor, _ = _floor(_descending(logits), logits, rows)
+        for index, choice in zip(unsure, _unfiltered(logits.masked_fill(logits < floor, -math.inf), rows), strict=True):
             choices[index] = choice
     return choices
+
+
+def _floor(best: Tensor, logits: Tensor, rows: Sequence[Row]) -> tuple[Tensor, list[int]]:
+    """The lowest logit that passes top-k, top-p and min-p, judged from the `best` ones, which are sorted.
+
+    Also the rows in which the last of those counted, so that others might too.
+    """
+    count, vocab_size = best.shape[1], logits.shape[1]
+    top_k = torch.tensor([[min(row.sampling.top_k or vocab_size, vocab_size)] for row in rows], device=best.device)
+    in_top_k = best >= best.gather(1, top_k.clamp(max=count) - 1)  # ties with the k-th stay
+    probabilities = _heat(best, rows).masked_fill(~in_top_k, -math.inf).softmax(dim=1)
+    if count < vocab_size and (uncut := _where(top_k == vocab_size)):
+        # With no top-k, the other tokens have their share too. The best one's tells how large that is.
+        share = _heat(*_subset(logits, rows, uncut)).softmax(dim=1).amax(dim=1, keepdim=True)
+        probabilities[uncut] *= share / probabilities[uncut, :1]
+
+    top_p = _column(best, [row.sampling.top_p if row.sampling.top_p < 1 else math.inf for row in rows])
+    min_p = _column(best, [row.sampling.min_p for row in rows])
+    passes = (probabilities.cumsum(dim=1) - probabilities < top_p) & (probabilities >= min_p * probabilities[:, :1])
+    passes &= in_top_k
+    passes[:, 0] = True
+    last_counted = torch.where(top_k < vocab_size, in_top_k, passes)[:, -1] & best[:, -1].isfinite()
+    return best.masked_fill(~passes, math.inf).amin(dim=1, keepdim=True), _where(last_counted)
+
+
+def _descending(logits: Tensor) -> Tensor:
+    if logits.is_cpu:  # numpy's sort is vectorized, and some twenty times faster
+        return torch.from_numpy(np.sort(logits.numpy(), axis=1)).flip(1)
+    return logits.sort(dim=1, descending=True).values
 
 
 def _heat(logits: Tensor, rows: Sequence[Row]) -> Tensor:

@@ -1,16 +1,17 @@
 """Decides which tokens the next step computes. It works on integers, and needs no model."""
 
 from bisect import insort
+from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
 
 from common.generation import Room
 from worker.engine.pages import OutOfPages, PagePool
-from worker.engine.sequence import Sequence
+from worker.engine.sequence import Priority, Sequence
 from worker.models.interface import Capacity
 
 UNLIMITED = 2**31
-_LANE = attrgetter("background")
+_PRIORITY = attrgetter("priority")
 
 
 class Work(NamedTuple):
@@ -19,7 +20,7 @@ class Work(NamedTuple):
 
 
 class Scheduler:
-    """Both lists are in order of priority: interactive before background, then old before young."""
+    """Both lists are in order of priority, and within that old before young."""
 
     def __init__(self, capacity: Capacity) -> None:
         self.capacity = capacity
@@ -27,48 +28,66 @@ class Scheduler:
         self.waiting: list[Sequence] = []  # these hold no pages
         self.running: list[Sequence] = []
         self.num_preemptions = 0
+        self.num_background_tokens = 0
 
     def add(self, sequence: Sequence) -> None:
-        insort(self.waiting, sequence, key=_LANE)
+        insort(self.waiting, sequence, key=_PRIORITY)
 
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence.pages else self.waiting).remove(sequence)
         self.pool.release(sequence.pages)
         sequence.pages, sequence.num_computed = [], 0
 
+    def reprioritize(self, sequence: Sequence, priority: Priority) -> None:
+        sequence.priority = priority
+        (self.running if sequence.pages else self.waiting).sort(key=_PRIORITY)
+
     def plan(self) -> list[Work]:
         """Decodes first, then chunks of prompts up to the budget."""
         self._grow()
         self._admit()
-        plan = [Work(sequence, 1) for sequence in self.running if sequence.num_pending == 1]
-        budget = self.capacity.max_prefill_tokens
-        for sequence in self.running:
-            if sequence.num_pending > 1 and budget:
-                plan.append(Work(sequence, min(sequence.num_pending, budget)))
-                budget -= plan[-1].num_tokens
-        return plan
+        plan: list[Work] = []
+        prefill_left = self.capacity.max_prefill_tokens
+        for priority, sequences in groupby(self.running, _PRIORITY):
+            left = self._background_allowance(plan) if priority is Priority.BACKGROUND else UNLIMITED
+            for sequence in sequences:
+                prefilling = sequence.num_pending > 1
+                if count := min(sequence.num_pending, left, prefill_left if prefilling else 1):
+                    plan.append(Work(sequence, count))
+                    left, prefill_left = left - count, prefill_left - count * prefilling
+            if priority is Priority.ALONE:
+                break
+        return sorted(plan, key=lambda work: work.sequence.num_pending > 1)
 
     def record(self, work: Work) -> None:
         """Note that the work was done, and share the pages that it filled."""
         sequence, page_size = work.sequence, self.capacity.page_size
         first = sequence.num_computed // page_size
         sequence.num_computed += work.num_tokens
+        self.num_background_tokens += work.num_tokens * (sequence.priority is Priority.BACKGROUND)
         for index in range(first, sequence.num_computed // page_size):
             self.pool.publish(sequence.pages[index], sequence.page_hashes(page_size)[index])
 
-    def room(self, background: bool) -> Room:
-        """What the next step could take on in a lane. Background work makes way for interactive."""
-        rivals = [sequence for sequence in self.running + self.waiting if sequence.background <= background]
+    def room(self, priority: Priority) -> Room:
+        """What the next step could take on at a priority. Work of a lower one makes way."""
+        capacity = self.capacity
+        rivals = [sequence for sequence in self.running + self.waiting if sequence.priority <= priority]
         if not rivals:  # even a sequence that is too long is taken, to be told so
-            return Room(self.capacity.max_sequences, self.capacity.max_prefill_tokens, UNLIMITED)
+            return Room(capacity.max_sequences, capacity.max_prefill_tokens, UNLIMITED)
+        sequences = capacity.max_sequences - len(rivals)
+        own_lane = sum(sequence.priority is priority for sequence in rivals)
+        if priority is Priority.BACKGROUND and own_lane < len(rivals):  # what could only crawl here is left to others
+            sequences = min(sequences, capacity.max_background_tokens - own_lane)
         held = len({page for sequence in rivals for page in sequence.pages})
-        owed = sum(self.capacity.pages_for(len(sequence.tokens)) for sequence in rivals if not sequence.pages)
-        free_pages = self.capacity.num_pages - held - owed - len(rivals)
-        return Room(
-            sequences=self.capacity.max_sequences - len(rivals),
-            prefill_tokens=self.capacity.max_prefill_tokens - _prefill_left(rivals),
-            cache_tokens=free_pages * self.capacity.page_size,
-        )
+        owed = sum(capacity.pages_for(len(sequence.tokens)) for sequence in rivals if not sequence.pages)
+        free_pages = capacity.num_pages - held - owed - len(rivals)
+        return Room(sequences, capacity.max_prefill_tokens - _prefill_left(rivals), free_pages * capacity.page_size)
+
+    def _background_allowance(self, interactive: list[Work]) -> int:
+        """Few enough tokens that interactive sequences hardly feel them."""
+        if not interactive:
+            return UNLIMITED
+        return max(self.capacity.max_background_tokens, sum(work.num_tokens for work in interactive) // 4)
 
     def _grow(self) -> None:
         """Give a page to each sequence whose new token needs one, at the cost of the last in line."""
@@ -81,7 +100,7 @@ class Scheduler:
 
     def _admit(self) -> None:
         for sequence in list(self.waiting):
-            rivals = [other for other in self.running if other.background <= sequence.background]
+            rivals = [other for other in self.running if other.priority <= sequence.priority]
             if _prefill_left(rivals) >= self.capacity.max_prefill_tokens:
                 return
             if self._prefix_is_coming(sequence, rivals):
@@ -119,14 +138,14 @@ class Scheduler:
         if sequence.num_cached is None:
             sequence.num_cached = sequence.num_computed
         self.waiting.remove(sequence)
-        insort(self.running, sequence, key=_LANE)
+        insort(self.running, sequence, key=_PRIORITY)
         return True
 
     def _preempt_last(self) -> None:
         """It keeps its tokens, and is read again like a prompt: from the prefix cache, as far as that lasts."""
         sequence = self.running[-1]
         self.remove(sequence)
-        self.waiting = sorted([sequence, *self.waiting], key=_LANE)
+        self.waiting = sorted([sequence, *self.waiting], key=_PRIORITY)
         self.num_preemptions += 1
 
 

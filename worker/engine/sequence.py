@@ -2,14 +2,21 @@
 
 from array import array
 from dataclasses import dataclass, field
+from enum import IntEnum
 from hashlib import blake2b
+
+
+class Priority(IntEnum):
+    ALONE = 0  # nothing else is computed meanwhile
+    INTERACTIVE = 1
+    BACKGROUND = 2
 
 
 @dataclass(eq=False)
 class Sequence:
     id: str
     tokens: list[int]  # the prompt, and what has been generated
-    background: bool = False
+    priority: Priority = Priority.INTERACTIVE
     pages: list[int] = field(default_factory=list)
     num_computed: int = 0  # tokens whose keys and values are in `pages`
     num_cached: int | None = None  # tokens found in the prefix cache at its first admission

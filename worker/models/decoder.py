@@ -19,6 +19,7 @@ class Decoder:
         self.spec = spec
         self.kernels = kernels
         self.capacity = capacity
+        self.vocab_size = spec.vocab_size
         self._parameters = parameters
 
         def buffer(*shape: int) -> Tensor:

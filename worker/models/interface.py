@@ -18,6 +18,7 @@ class Capacity:
     max_length: int  # of one sequence, prompt included
     max_sequences: int
     max_prefill_tokens: int  # in one step, beside the decodes
+    max_background_tokens: int  # in a step that has interactive work, unless a quarter of that is more
 
     @property
     def max_step_tokens(self) -> int:
@@ -29,6 +30,7 @@ class Capacity:
 
 class Model(Protocol):
     capacity: Capacity
+    vocab_size: int
 
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
         """Logits, `[chunks that want them, vocabulary]`. The caller may change them until the next call."""

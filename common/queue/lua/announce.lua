@@ -1,20 +1,34 @@
 -- Lists a worker for the length of a lease, and forgets those that are gone.
--- Arguments: worker, its status, the pool's record.
+-- Arguments: worker, its status, its precision and its limit on a sequence's length.
+-- Returns the pool's precision. If that is another, the worker is not listed.
 
-local worker, status, record = unpack(ARGV)
+local worker, status, dtype, limit = unpack(ARGV)
+local pool_dtype, pool_limit, limiter, last_beat =
+  unpack(redis.call('HMGET', KEY.POOL, 'dtype', 'max_total_tokens', 'limiter', 'last_beat'))
 
 redis.call('ZREMRANGEBYSCORE', KEY.WORKERS, '-inf', NOW_MS)
+if pool_dtype and pool_dtype ~= dtype and redis.call('ZCARD', KEY.WORKERS) > 0 then
+  return pool_dtype
+end
 redis.call('SET', KEY.WORKER .. worker, status, 'PX', LEASE_MS)
 redis.call('ZADD', KEY.WORKERS, NOW_MS + LEASE_MS, worker)
-redis.call('SET', KEY.POOL, record)
+
+-- Any worker may get any sequence, so the pool's limit is that of its smallest live one.
+if not limiter or tonumber(limit) < tonumber(pool_limit) or not redis.call('ZSCORE', KEY.WORKERS, limiter) then
+  redis.call('HSET', KEY.POOL, 'dtype', dtype, 'max_total_tokens', limit, 'limiter', worker)
+end
+if not last_beat or NOW_MS - last_beat >= LEASE_MS / 2 then
+  redis.call('HSET', KEY.POOL, 'beating_since', NOW_MS)
+end
+redis.call('HSET', KEY.POOL, 'last_beat', NOW_MS)
 
 for _, lane in ipairs(LANES) do
-  local consumers = redis.pcall('XINFO', 'CONSUMERS', KEY.QUEUE .. lane, GROUP)
-  for _, consumer in ipairs(consumers) do
+  for _, consumer in ipairs(redis.pcall('XINFO', 'CONSUMERS', KEY.QUEUE .. lane, GROUP)) do
     local name, pending = consumer[2], consumer[4]
     -- Deleting a consumer would discard its pending entries.
-    if pending == 0 and redis.call('EXISTS', KEY.WORKER .. name) == 0 then
+    if pending == 0 and not redis.call('ZSCORE', KEY.WORKERS, name) then
       redis.call('XGROUP', 'DELCONSUMER', KEY.QUEUE .. lane, GROUP, name)
     end
   end
 end
+return dtype

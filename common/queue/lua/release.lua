@@ -3,7 +3,7 @@
 
 while has_arguments() do
   local id, index, fence = next_argument(), next_argument(), next_argument()
-  if holds(id, index, fence) then
+  if redis.call('HGET', KEY.JOB .. id, 'fence:' .. index) == fence then
     redis.call('HDEL', KEY.JOB .. id, 'fence:' .. index)
     assign(id, index, NOBODY)
   end

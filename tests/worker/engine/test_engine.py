@@ -69,7 +69,15 @@ def test_logits_that_are_not_finite_fail_one_request(tmp_path):
     assert outputs["good"] == expected["good"]  # it also grows into the pages that the bad one filled with NaN
 
 
-def test_a_request_too_long_for_this_worker_is_answered(tiny):
+def test_output_ends_at_what_this_worker_holds(tiny):
+    tokens = run_all(load_engine(tiny, max_batch_total_tokens=64), {"a": request(0, 40, 5000)})["a"]
+    assert (len(tokens), tokens[-1].finish.reason) == (24, "length")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "cause"), [([5] * 64, "at most 64"), ([], "empty"), ([403], "vocabulary"), ([-1], "vocabulary")]
+)
+def test_a_prompt_that_cannot_be_run_is_answered(tiny, prompt, cause):
     engine = load_engine(tiny, max_batch_total_tokens=64)
-    assert "at most 64" in engine.add("a", request(0)).message
+    assert cause in engine.add("a", Request(prompt, 1)).message
     assert not len(engine)

@@ -59,6 +59,17 @@ def test_invalid_bytes_neither_raise_nor_repeat_the_prompt(seed):
     assert text.endswith(" upon")
 
 
+@pytest.mark.parametrize("vocabulary", [BYTE_LEVEL, BYTE_FALLBACK])
+def test_output_completes_a_character_that_the_prompt_began(vocabulary):
+    ids = encode("a🎉b🧵", vocabulary)
+    assert "".join(pieces(vocabulary, ids[:3], ids[3:])) == "🎉b🧵"
+    assert "".join(pieces(vocabulary, encode(f"a{PARTIAL}", vocabulary), ids)) == "a🎉b🧵"
+
+
+def test_a_stop_string_does_not_cut_a_special_token():
+    assert write([EOS], stop=("/",))[0] == "</s>"
+
+
 def test_output_that_ends_inside_a_character_keeps_the_text_so_far():
     ids = encode("mill 🎉")[:-1]
     assert write(ids, max_new_tokens=len(ids))[0] == "mill "

@@ -7,7 +7,7 @@ import pytest
 
 from worker.engine.pages import OutOfPages, PagePool
 from worker.engine.scheduler import Scheduler
-from worker.engine.sequence import Sequence
+from worker.engine.sequence import Priority, Sequence
 from worker.models.interface import Capacity
 
 PAGE = 4
@@ -17,14 +17,16 @@ class Simulation:
     """A slot holds the whole prefix that it was computed from, as keys and values in effect do."""
 
     def __init__(self, num_pages=64, max_sequences=8, max_prefill_tokens=16):
-        self.capacity = Capacity(num_pages, PAGE, num_pages * PAGE, max_sequences, max_prefill_tokens)
+        self.capacity = Capacity(
+            num_pages, PAGE, num_pages * PAGE, max_sequences, max_prefill_tokens, max_background_tokens=2
+        )
         self.scheduler = Scheduler(self.capacity)
         self.slots = {}
         self.lengths = {}
         self.num_computed = 0
 
-    def add(self, tokens, new_tokens, background=False):
-        sequence = Sequence(str(len(self.slots)), list(tokens), background)
+    def add(self, tokens, new_tokens, priority=Priority.INTERACTIVE):
+        sequence = Sequence(str(len(self.slots)), list(tokens), priority)
         self.lengths[sequence] = len(tokens) + new_tokens
         self.scheduler.add(sequence)
         return sequence
@@ -52,6 +54,8 @@ class Simulation:
                 assert self.slots[sequence.pages[position // PAGE], position % PAGE] == sequence.tokens[: position + 1]
             if not sequence.num_pending:
                 sequence.tokens.append(sum(sequence.tokens) % 2)
+                if sequence.priority is Priority.ALONE:
+                    self.scheduler.reprioritize(sequence, Priority.INTERACTIVE)
                 if len(sequence.tokens) == self.lengths[sequence]:
                     self.remove(sequence)
         return plan
@@ -82,7 +86,7 @@ def test_random_traffic(seed):
             length = chance.randint(1, longest - 1)
             shared = chance.randint(0, length)
             tokens = chance.choice(stems)[:shared] + [chance.randrange(2) for _ in range(length - shared)]
-            simulation.add(tokens, chance.randint(1, longest - length), background=chance.random() < 0.4)
+            simulation.add(tokens, chance.randint(1, longest - length), *chance.choices(list(Priority), [1, 10, 8]))
         if simulation.lengths and chance.random() < 0.08:
             simulation.remove(chance.choice(list(simulation.lengths)))
         simulation.step()
@@ -119,8 +123,8 @@ def test_prompts_that_arrive_together_compute_their_prefix_once():
 
 def test_the_youngest_background_sequence_is_preempted_first():
     simulation = Simulation(num_pages=9)
-    simulation.add([1] * 3, 30, background=True)
-    young = simulation.add([2] * 3, 30, background=True)
+    simulation.add([1] * 3, 30, Priority.BACKGROUND)
+    young = simulation.add([2] * 3, 30, Priority.BACKGROUND)
     simulation.add([3] * 3, 30)
     while not simulation.scheduler.num_preemptions:
         simulation.step()
@@ -131,11 +135,32 @@ def test_the_youngest_background_sequence_is_preempted_first():
 
 def test_background_work_makes_way_for_interactive():
     simulation = Simulation(num_pages=10, max_prefill_tokens=64)
-    simulation.add([1] * 30, 9, background=True)
+    simulation.add([1] * 30, 9, Priority.BACKGROUND)
     simulation.step()
-    assert simulation.scheduler.room(background=True).cache_tokens < 20 < simulation.scheduler.room(False).cache_tokens
+    assert (
+        simulation.scheduler.room(Priority.BACKGROUND).cache_tokens
+        < 20
+        < simulation.scheduler.room(Priority.INTERACTIVE).cache_tokens
+    )
     urgent = simulation.add([2] * 20, 5)
     assert simulation.step() == [(urgent, 20)]
+
+
+def test_background_tokens_are_capped_only_beside_interactive_ones():
+    simulation = Simulation()
+    bulk = simulation.add(range(60), 5, Priority.BACKGROUND)
+    assert simulation.step() == [(bulk, 16)]
+    urgent = simulation.add([9], 2)
+    assert [simulation.step() for _ in range(3)] == [[(urgent, 1), (bulk, 2)]] * 2 + [[(bulk, 16)]]
+
+
+def test_a_suspect_runs_alone():
+    simulation = Simulation()
+    neighbour = simulation.add([1], 9)
+    simulation.step()
+    suspect = simulation.add(range(20), 5, Priority.ALONE)
+    assert [simulation.step() for _ in range(2)] == [[(suspect, 16)], [(suspect, 4)]]
+    assert set(simulation.step()) == {(neighbour, 1), (suspect, 1)}
 
 
 def test_pages_are_evicted_least_recently_used_first():

@@ -13,19 +13,19 @@ import numba
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+INNER_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
 log = logging.getLogger(__name__)
 
 
 def compiled(function: F) -> F:
     """A function that only other compiled code calls."""
-    options = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return cast(F, numba.njit(function, **options))
+    return cast(F, numba.njit(function, **INNER_OPTIONS))
 
 
 def inlined(function: F) -> F:
     """A small `compiled` function whose vectors should stay in its caller's registers."""
-    options = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return cast(F, numba.njit(function, forceinline=True, **options))
+    return cast(F, numba.njit(function, forceinline=True, **INNER_OPTIONS))
 
 
 @cache

@@ -21,17 +21,17 @@ class Rows(NamedTuple):
     stride: int
 
 
-def _tile(num_rows: int) -> Callable[[Rows, Pointer, int, Rows, bool, Rows], None]:
+def _tile(num_rows: int) -> Callable[[Rows, Pointer, int, Rows, bool, Pointer, int], None]:
     """`num_rows` is a constant, so the compiler unrolls the loops over it and keeps `sums` in registers."""
 
     @inlined
-    def multiply_tile(x: Rows, panel: Pointer, depth: int, out: Rows, add: bool, upcoming: Rows) -> None:
+    def multiply_tile(x: Rows, panel: Pointer, depth: int, out: Rows, add: bool, ahead: Pointer, pace: int) -> None:
         sums = scratch(num_rows * LANES)
         for start in range(0, depth, RUN):
             for row in range(num_rows):
                 store(sums + row * LANES, splat(0.0))
             for k in range(start, min(start + RUN, depth)):
-                prefetch(upcoming.first + k * upcoming.stride)
+                prefetch(ahead + k * pace)
                 weights = load(panel + k * LANES)
                 for row in range(num_rows):
                     total = sums + row * LANES
@@ -57,7 +57,7 @@ def multiply(x: Rows, num_rows: int, panel: Pointer, depth: int, out: Rows, add:
         height = (num_rows + tile) // num_tiles  # even heights: a low tile waits on its own sums
         x_tile = Rows(x.first + row * x.stride, x.stride)
         out_tile = Rows(out.first + row * out.stride, out.stride)
-        arguments = x_tile, panel, depth, out_tile, add, Rows(upcoming + tile * pace * depth, pace)
+        arguments = x_tile, panel, depth, out_tile, add, upcoming + tile * pace * depth, pace
         if height == 6:
             _tile_6(*arguments)
         elif height == 5:

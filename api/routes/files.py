@@ -1,0 +1,89 @@
+"""OpenAI's Files API, for the input and output of batches."""
+
+import secrets
+import time
+from collections.abc import AsyncIterator
+from typing import Annotated, Literal
+
+import msgspec
+from fastapi import APIRouter, Form, Query, Response, UploadFile
+from fastapi.responses import StreamingResponse
+
+from api.body import UploadRoute
+from api.dialects.base import Json
+from api.errors import invalid, not_found
+from api.replies import JsonResponse
+from api.routes.dependencies import ServiceDep
+from api.routes.pages import page
+from api.service import Service
+from common.queue.files import ID_PREFIX, File, StoreFull
+
+CHUNK_BYTES = 2**20
+MAX_AGE_S = 30 * 86_400
+
+router = APIRouter(prefix="/v1/files", route_class=UploadRoute, tags=["Batches"])
+
+
+@router.post("")
+async def upload_file(
+    service: ServiceDep,
+    file: UploadFile,
+    purpose: Annotated[Literal["batch"], Form()],
+    age_s: Annotated[int, Form(alias="expires_after[seconds]", ge=3600, le=MAX_AGE_S)] = MAX_AGE_S,
+) -> Response:
+    async def chunks() -> AsyncIterator[bytes]:
+        while chunk := await file.read(CHUNK_BYTES):
+            yield chunk
+
+    if not file.size:
+        raise invalid("`file` is empty")
+    now, limit = int(time.time()), service.settings.max_file_bytes
+    stored = File(ID_PREFIX + secrets.token_hex(16), file.filename or "", purpose, file.size, now, now + age_s)
+    try:
+        await service.files.add(stored, chunks(), limit)
+    except StoreFull:
+        raise invalid(f"with `file`, the stored files would have over {limit} bytes: delete some", status=413) from None
+    return JsonResponse(_describe(stored))
+
+
+@router.get("")
+async def list_files(
+    service: ServiceDep,
+    purpose: str | None = None,
+    after: str | None = None,
+    order: Literal["asc", "desc"] = "desc",
+    limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
+) -> Response:
+    files = [file for file in await service.files.all() if purpose in (None, file.purpose)]
+    if order == "desc":
+        files.reverse()
+    start = next((index + 1 for index, file in enumerate(files) if file.id == after), 0)
+    return page([_describe(file) for file in files[start:][: limit + 1]], limit)
+
+
+@router.get("/{file_id}")
+async def get_file(file_id: str, service: ServiceDep) -> Response:
+    return JsonResponse(_describe(await _find(file_id, service)))
+
+
+@router.get("/{file_id}/content")
+async def get_file_content(file_id: str, service: ServiceDep) -> Response:
+    file = await _find(file_id, service)
+    headers = {"content-length": str(file.bytes), "x-content-type-options": "nosniff"}
+    return StreamingResponse(service.files.chunks(file), headers=headers, media_type="application/octet-stream")
+
+
+@router.delete("/{file_id}")
+async def delete_file(file_id: str, service: ServiceDep) -> Response:
+    await service.files.delete(await _find(file_id, service))
+    return JsonResponse({"id": file_id, "object": "file", "deleted": True})
+
+
+async def _find(file_id: str, service: Service) -> File:
+    if file := await service.files.get(file_id):
+        return file
+    raise not_found("file")
+
+
+def _describe(file: File) -> Json:
+    return msgspec.structs.asdict(file) | {"object": "file", "status": "processed"}

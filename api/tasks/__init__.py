@@ -1,0 +1,1 @@
+"""What is slow and retried, but is not generation. It runs on arq, inside each API process."""

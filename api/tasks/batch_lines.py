@@ -1,0 +1,113 @@
+"""The lines of a batch: reading them from its input file, and writing their answers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pydantic_core
+from pydantic import ValidationError
+
+from api.dialects.base import Body, Json
+from api.dialects.chat import ChatBody
+from api.dialects.completions import CompletionBody
+from api.dialects.native import GenerateBody
+from api.errors import ApiError, from_problems
+from api.replies import to_json
+from common.jsonl import numbered_lines
+from common.queue.batches import Answer, Line, Outcome
+
+MAX_LINES = 50_000
+BODIES: dict[str, type[Body]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/generate": GenerateBody,
+}
+
+
+class BadFile(Exception):
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class _BadLine(Exception):
+    pass
+
+
+def read_lines(data: bytes, endpoint: str, max_line_bytes: int, model_id: Callable[[str | None], str]) -> list[Line]:
+    """A line that cannot be run is kept, with its problem."""
+    lines: list[Line] = []
+    first_uses: dict[str, int] = {}
+    for number, text in numbered_lines(data):
+        if len(lines) == MAX_LINES:
+            raise BadFile("too_many_tasks", f"The input file has more than {MAX_LINES} lines: split it")
+        custom_id = None
+        try:
+            request = _parse(text, max_line_bytes)
+            custom_id = _custom_id(request)
+            if custom_id is not None and (first := first_uses.setdefault(custom_id, number)) != number:
+                raise _BadLine(f"its `custom_id` is also that of line {first}")
+            body = _body(request, endpoint)
+            name = body.get("model")
+            lines.append(
+                Line(number, model_id(name if isinstance(name, str) else None), custom_id, to_json(body).decode())
+            )
+        except (_BadLine, ApiError) as problem:
+            lines.append(Line(number, model_id(None), custom_id, "", str(problem)))
+    if not lines:
+        raise BadFile("empty_file", "The input file has no lines")
+    return lines
+
+
+def body_of(line: Line, endpoint: str) -> Body:
+    try:
+        return BODIES[endpoint].model_validate(pydantic_core.from_json(line.body))
+    except ValidationError as error:
+        raise from_problems(error.errors()) from error
+
+
+def succeeded(batch_id: str, line: Line, job_id: str, result: object) -> Answer:
+    response = {"status_code": 200, "request_id": job_id, "body": result}
+    return Answer(line.number, Outcome.COMPLETED, _answer(batch_id, line, response, None))
+
+
+def failed(batch_id: str, line: Line, code: str, message: str) -> Answer:
+    error = {"code": code, "message": f"Line {line.number}: {message}", "line": line.number}
+    return Answer(line.number, Outcome.FAILED, _answer(batch_id, line, None, error))
+
+
+def _answer(batch_id: str, line: Line, response: Json | None, error: Json | None) -> bytes:
+    head = {"id": f"{batch_id}_{line.number}", "custom_id": line.custom_id, "line": line.number}
+    return to_json(head | {"response": response, "error": error}) + b"\n"
+
+
+def _parse(text: str | None, max_bytes: int) -> Json:
+    if text is None:
+        raise _BadLine("it is not UTF-8 or UTF-16: save the file in one of them")
+    if len(data := text.encode()) > max_bytes:
+        raise _BadLine(f"it is longer than {max_bytes} bytes")
+    try:
+        request = pydantic_core.from_json(data, allow_inf_nan=False)
+    except ValueError as error:
+        raise _BadLine(f"it is not valid JSON: {str(error).replace('line 1 ', '')}") from error
+    if not isinstance(request, dict):
+        raise _BadLine("it is not a JSON object")
+    return request
+
+
+def _custom_id(request: Json) -> str | None:
+    custom_id = request.get("custom_id")
+    if custom_id is not None and type(custom_id) not in (str, int):
+        raise _BadLine("its `custom_id` is not a string")
+    return None if custom_id is None else str(custom_id)
+
+
+def _body(request: Json, endpoint: str) -> Json:
+    """A line without OpenAI's wrapping is its own body."""
+    if request.get("url") not in (None, endpoint):
+        raise _BadLine(f"its `url` is not the batch's endpoint, {endpoint}")
+    if request.get("method") not in (None, "POST"):
+        raise _BadLine("its `method` is not POST")
+    body: Any = request.get("body", request)
+    if not isinstance(body, dict):
+        raise _BadLine("its `body` is not a JSON object")
+    return body

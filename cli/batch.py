@@ -1,0 +1,150 @@
+"""`tokenmill batch`: a file of requests in, a file of answers out, through the server's Batch API."""
+
+import hashlib
+import json
+import logging
+import secrets
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import httpx2
+from tqdm import tqdm
+
+from common.errors import StartupError, first_line
+from common.jsonl import numbered_lines
+
+ENDPOINTS = {"messages": "/v1/chat/completions", "prompt": "/v1/completions", "inputs": "/generate"}
+FINAL = ("completed", "failed", "expired", "cancelled")
+WINDOW = "720h"
+POLL_S = 0.5
+PATIENCE_S = 60  # with a server that was answering and has stopped
+
+log = logging.getLogger(__name__)
+
+
+def run_batch(source: Path, target: Path, url: str) -> None:
+    """Exits with 1 if some lines failed."""
+    try:
+        if target.is_dir() or (target.exists() and target.samefile(source)):
+            raise StartupError(f"{target} is a folder, or the input itself: give --output another file")
+        data, server = source.read_bytes(), _Server(url)
+        note = _Note(target, data)
+        batch = _follow(server, _start(server, note, source, data))
+        if batch["status"] == "failed":
+            note.path.unlink()
+            raise StartupError(f"{source}: {batch['errors']['data'][0]['message']}")
+        file_ids = [batch[field] for field in ("output_file_id", "error_file_id") if batch[field]]
+        lines = [
+            line for id_ in file_ids for line in server.call("GET", f"/v1/files/{id_}/content").content.splitlines(True)
+        ]
+        _write_whole(target, b"".join(sorted(lines, key=lambda line: json.loads(line)["line"])))
+        note.path.unlink()
+    except OSError as error:
+        raise StartupError(f"{error.filename}: {error.strerror}") from error
+    for file_id in batch["input_file_id"], *file_ids:
+        server.call("DELETE", f"/v1/files/{file_id}", may_be_missing=True)
+    counts = batch["request_counts"]
+    print(f"{counts['completed']} answered and {counts['failed']} failed; all are in {target}", file=sys.stderr)
+    if counts["failed"]:
+        sys.exit(1)
+
+
+class _Server:
+    def __init__(self, url: str) -> None:
+        self._url = url.rstrip("/").removesuffix("/v1")
+        self._client = httpx2.Client(timeout=PATIENCE_S)
+        self._give_up_at = 0.0
+
+    def call(self, method: str, path: str, *, may_be_missing: bool = False, **options: Any) -> httpx2.Response:
+        """Waits for a server that is being restarted."""
+        while True:
+            try:
+                response = self._client.request(method, self._url + path, **options)
+                problem = f"status {response.status_code}"
+                if response.status_code < 500:
+                    break
+            except (httpx2.TransportError, httpx2.InvalidURL) as error:
+                problem = first_line(error)
+            if time.monotonic() > self._give_up_at:
+                raise StartupError(
+                    f"{self._url} does not answer ({problem}): start it or correct --url, and run this again"
+                )
+            time.sleep(POLL_S)
+        self._give_up_at = time.monotonic() + PATIENCE_S
+        if not (response.is_success or (may_be_missing and response.status_code == 404)):
+            raise StartupError(f"{self._url} refused {method} {path}: {response.text[:300].strip()}")
+        return response
+
+
+class _Note:
+    """How far a run has got, kept beside its output for the next run to go on from."""
+
+    def __init__(self, target: Path, data: bytes) -> None:
+        self.path = target.with_name(f"{target.name}.unfinished")
+        self._fresh = {"input": hashlib.sha256(data).hexdigest(), "key": secrets.token_hex(16)}
+        self.facts = self._fresh
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            if (facts := json.loads(self.path.read_bytes()))["input"] == self._fresh["input"]:
+                self.facts = facts
+        self.add()  # an output that cannot be written is found out before any work is done
+
+    def add(self, **facts: str) -> None:
+        self.facts = self.facts | facts
+        _write_whole(self.path, json.dumps(self.facts).encode())
+
+    def reset(self) -> None:
+        self.facts = self._fresh
+
+
+def _start(server: _Server, note: _Note, source: Path, data: bytes) -> str:
+    if "file" in note.facts:
+        known = f"/v1/batches/{note.facts['batch']}" if "batch" in note.facts else f"/v1/files/{note.facts['file']}"
+        if server.call("GET", known, may_be_missing=True).is_success:
+            log.info("Going on with the batch that was begun earlier")
+        else:
+            note.reset()
+    if "file" not in note.facts:
+        endpoint = _endpoint(source, data)
+        uploaded = server.call("POST", "/v1/files", data={"purpose": "batch"}, files={"file": (source.name, data)})
+        note.add(file=uploaded.json()["id"], endpoint=endpoint)
+    if "batch" not in note.facts:
+        body = {"input_file_id": note.facts["file"], "endpoint": note.facts["endpoint"], "completion_window": WINDOW}
+        note.add(
+            batch=server.call("POST", "/v1/batches", json=body, headers={"idempotency-key": note.facts["key"]}).json()[
+                "id"
+            ]
+        )
+    return note.facts["batch"]
+
+
+def _endpoint(source: Path, data: bytes) -> str:
+    """That of the first line that is a request."""
+    for _, text in numbered_lines(data):
+        with suppress(ValueError, AttributeError, TypeError, RecursionError, StopIteration):
+            request = json.loads(text or "")
+            return next(endpoint for field, endpoint in ENDPOINTS.items() if request.get("body", request).get(field))
+    raise StartupError(
+        f"{source} has no request: each line should be a JSON object with `messages`, `prompt` or `inputs`"
+    )
+
+
+def _follow(server: _Server, batch_id: str) -> Any:
+    with tqdm(unit="line", disable=None) as bar:
+        while True:
+            batch = server.call("GET", f"/v1/batches/{batch_id}").json()
+            counts = batch["request_counts"]
+            bar.total = counts["total"] or None
+            bar.set_postfix(failed=counts["failed"], refresh=False)
+            bar.update(counts["completed"] + counts["failed"] - bar.n)
+            if batch["status"] in FINAL:
+                return batch
+            time.sleep(POLL_S)
+
+
+def _write_whole(path: Path, data: bytes) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_bytes(data)
+    partial.replace(path)

@@ -1,0 +1,28 @@
+"""Makes redis-py honour every cancellation.
+
+It sends through `asyncio.wait_for`, which in Python 3.11 swallows a cancellation that comes just as the send
+ends. The task then runs on, and whoever waits for it to stop waits for ever.
+"""
+
+import asyncio
+from typing import Any
+
+from redis.asyncio import Connection, ConnectionPool
+
+
+def make_cancellable(pool: ConnectionPool) -> None:
+    base: type[Connection] = pool.connection_class  # type: ignore[assignment]
+
+    class Cancellable(base):  # type: ignore[valid-type,misc]
+        async def send_packed_command(self, *arguments: Any, **options: Any) -> None:
+            task = asyncio.current_task()
+            assert task
+            before = task.cancelling()
+            try:
+                await super().send_packed_command(*arguments, **options)
+            finally:
+                if task.cancelling() > before:
+                    await self.disconnect(nowait=True)  # or the reply would go to the next caller
+                    raise asyncio.CancelledError
+
+    pool.connection_class = Cancellable

@@ -1,0 +1,61 @@
+import json
+import signal
+import subprocess
+
+import pytest
+
+from tests.support.cluster import eventually, free_port
+from tests.support.commands import TOKENMILL, fails
+from tests.support.http import completion
+
+
+def command(api, folder):
+    return [TOKENMILL, "batch", folder / "in.jsonl", "-o", folder / "out.jsonl", "--url", api.url]
+
+
+def answers(folder):
+    return [json.loads(line) for line in (folder / "out.jsonl").read_bytes().splitlines()]
+
+
+def test_every_line_gets_an_answer_in_order(api, tmp_path):
+    lines = ["oops", json.dumps(completion("a")), json.dumps({"custom_id": "x", "body": completion("b")})]
+    (tmp_path / "in.jsonl").write_text("\r\n".join(lines), "utf-8-sig")
+    result = subprocess.run(command(api, tmp_path), capture_output=True, text=True)
+    assert (result.returncode, "2 answered and 1 failed" in result.stderr) == (1, True)
+    bad, bare, wrapped = answers(tmp_path)
+    assert (bad["error"]["line"], wrapped["custom_id"]) == (1, "x")
+    assert (
+        bare["response"]["body"]["choices"] == api.http.post("/v1/completions", json=completion("a")).json()["choices"]
+    )
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_run_goes_on_with_the_same_batch(cluster, tmp_path, number):
+    api = cluster.api()
+    (folder := tmp_path / "work").mkdir()
+    (folder / "in.jsonl").write_text("\n".join(json.dumps(completion(str(index))) for index in range(30)))
+    with subprocess.Popen(command(api, folder)) as first:
+        eventually(lambda: api.http.get("/v1/batches").json()["data"])
+        first.send_signal(number)
+    cluster.worker()
+    assert subprocess.run(command(api, folder)).returncode == 0
+    assert [answer["line"] for answer in answers(folder)] == list(range(1, 31))
+    assert len(api.http.get("/v1/batches").json()["data"]) == 1
+    assert api.http.get("/v1/files").json()["data"] == []
+    assert sorted(path.name for path in folder.iterdir()) == ["in.jsonl", "out.jsonl"]
+
+
+def test_mistakes_get_one_line(tmp_path):
+    source, url = tmp_path / "in.jsonl", f"http://127.0.0.1:{free_port()}"
+
+    def complaint(target=tmp_path / "out.jsonl"):
+        (line,) = fails("batch", source, "-o", target, "--url", url)
+        return line
+
+    assert "No such file" in complaint()
+    source.write_text("id,prompt\n")
+    assert "has no request" in complaint()
+    source.write_text(json.dumps(completion()))
+    assert "the input itself" in complaint(source)
+    assert "No such file" in complaint(tmp_path / "missing" / "out.jsonl")
+    assert "--url" in complaint()

@@ -1,0 +1,156 @@
+"""Files and batches, through the real client."""
+
+import json
+
+import openai
+import pytest
+from msgspec import msgpack
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support import faults
+from tests.support.cluster import eventually
+from tests.support.http import chat
+
+CHAT = "/v1/chat/completions"
+
+
+def client_of(api):
+    return openai.OpenAI(base_url=f"{api.url}/v1", api_key="none", max_retries=0)
+
+
+def line(number, **fields):
+    return json.dumps(
+        {"custom_id": f"r{number}", "method": "POST", "url": CHAT, "body": chat(f"é{number}", **fields)},
+        ensure_ascii=False,
+    )
+
+
+def start(client, data, **options):
+    file = client.files.create(file=("in.jsonl", data), purpose="batch")
+    return client.batches.create(input_file_id=file.id, endpoint=CHAT, completion_window="24h", **options)
+
+
+def many(count, **fields):
+    return "\n".join(line(number, **fields) for number in range(count)).encode()
+
+
+def ended(client, batch):
+    eventually(lambda: client.batches.retrieve(batch.id).status in ("completed", "failed", "expired", "cancelled"), 120)
+    return client.batches.retrieve(batch.id)
+
+
+def read(client, file_id):
+    return [json.loads(text) for text in client.files.content(file_id).content.splitlines()] if file_id else []
+
+
+def metric(api, name):
+    families = text_string_to_metric_families(api.http.get("/metrics").text)
+    return sum(sample.value for family in families for sample in family.samples if sample.name == name)
+
+
+def test_files(cluster):
+    client = client_of(cluster.api(max_file_bytes=4_000_000))
+    data = bytes(range(256)) * 10_000
+    first = client.files.create(file=("a <b>.jsonl", data), purpose="batch")
+    assert (first.filename, first.bytes, client.files.retrieve(first.id)) == ("a <b>.jsonl", len(data), first)
+    assert client.files.content(first.id).content == data
+    with pytest.raises(openai.APIStatusError, match="413"):
+        client.files.create(file=data, purpose="batch")
+    with pytest.raises(openai.UnprocessableEntityError):
+        client.files.create(file=b"{}", purpose="fine-tune")
+
+    brief = client.files.create(file=b"{}", purpose="batch", expires_after={"anchor": "created_at", "seconds": 3600})
+    assert brief.expires_at == brief.created_at + 3600
+    assert list(client.files.list(limit=1)) == [brief, first]
+    assert client.files.delete(first.id).deleted
+    with pytest.raises(openai.NotFoundError):
+        client.files.content(first.id)
+    client.files.create(file=data, purpose="batch")
+    assert not cluster.redis.client.keys("*draft*")
+
+
+def test_good_lines_are_answered_and_bad_ones_named(api):
+    client = client_of(api)
+    bad = {
+        3: ("{oops", "not valid JSON"),
+        4: ("[]", "not a JSON object"),
+        5: (line(1), "also that of line 1"),
+        6: (line(6, temperature=-1), "`temperature`"),
+        7: (line(7).replace(CHAT, "/v1/embeddings"), "`url`"),
+        8: (line(8, max_tokens=None).replace("é8", "x" * 9000), "must have less than"),
+    }
+    text = "\r\n".join([line(1), "", *(text for text, _ in bad.values()), line(9, stream=True)])
+    batch = ended(client, start(client, text.encode("utf-16"), metadata={"run": "1"}))
+
+    assert (batch.status, batch.metadata) == ("completed", {"run": "1"})
+    assert batch.request_counts.model_dump() == {"total": 8, "completed": 2, "failed": 6}
+    assert batch.created_at <= batch.in_progress_at <= batch.finalizing_at <= batch.completed_at
+    for number, answer in zip((1, 9), read(client, batch.output_file_id), strict=True):
+        assert (answer["custom_id"], answer["error"], answer["response"]["status_code"]) == (f"r{number}", None, 200)
+        assert answer["response"]["body"]["choices"] == api.http.post(CHAT, json=chat(f"é{number}")).json()["choices"]
+    for (number, (_, cause)), answer in zip(bad.items(), read(client, batch.error_file_id), strict=True):
+        assert answer["error"]["line"] == number
+        assert cause in answer["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("data", "code"), [(b"\n \n", "empty_file"), (b"{}\n" * 50_001, "too_many_tasks")], ids=range(2)
+)
+def test_a_file_that_cannot_be_a_batch_fails_it(api, data, code):
+    client = client_of(api)
+    batch = ended(client, start(client, data))
+    assert (batch.status, batch.errors.data[0].code) == ("failed", code)
+    assert next(iter(client.batches.list(limit=1))).id == batch.id
+
+
+def test_a_large_batch_is_fed_a_window_at_a_time_and_counts_as_backlog(cluster):
+    api = cluster.api()
+    start(client_of(api), many(50_000))
+    eventually(lambda: metric(api, "tokenmill_queue_depth") == 256)
+    assert metric(api, "tokenmill_backlog") == 50_000
+
+
+@pytest.mark.parametrize("ending", ["cancelled", "expired"])
+def test_a_batch_that_is_cut_short_keeps_its_answers(cluster, ending):
+    cluster.worker(faults.paced)
+    client, redis = client_of(cluster.api(faults.short_waits)), cluster.redis.client
+    batch = start(client, many(300, max_tokens=100))
+    eventually(lambda: client.batches.retrieve(batch.id).request_counts.completed)
+    if ending == "cancelled":
+        assert client.batches.cancel(batch.id).status == "cancelling"
+    else:
+        (key,) = redis.keys(f"*:batch:{batch.id}")
+        redis.hset(key, "spec", msgpack.encode(msgpack.decode(redis.hget(key, "spec")) | {"expires_at": 0}))
+    batch = ended(client, batch)
+    answers, errors = read(client, batch.output_file_id), read(client, batch.error_file_id)
+    assert (batch.status, {error["error"]["code"] for error in errors}) == (ending, {f"batch_{ending}"})
+    assert answers
+    assert sorted(answer["line"] for answer in answers + errors) == list(range(1, 301))
+    cluster.assert_clean()
+
+
+def test_each_line_is_answered_once_whatever_is_restarted(cluster, api):
+    worker, ours = cluster.worker(faults.paced), cluster.api(faults.short_waits)
+    batch = start(client_of(ours), many(150))
+
+    def wait_for(count):
+        eventually(lambda: client_of(ours).batches.retrieve(batch.id).request_counts.completed >= count)
+
+    wait_for(20)
+    ours.kill()
+    ours = cluster.api(faults.short_waits)
+    cluster.api(faults.short_waits)
+    wait_for(50)
+    worker.kill()
+    cluster.worker(faults.paced)
+    wait_for(90)
+    cluster.redis.restart(keep=0.9)
+
+    batch = ended(client_of(ours), batch)
+    answers = read(client_of(ours), batch.output_file_id)
+    assert [answer["custom_id"] for answer in answers] == [f"r{number}" for number in range(150)]
+    for number in 0, 60, 149:
+        expected = api.http.post(CHAT, json=chat(f"é{number}")).json()["choices"]
+        assert answers[number]["response"]["body"]["choices"] == expected
+    cluster.assert_clean()
+    assert not cluster.redis.client.keys("*:batch-*")

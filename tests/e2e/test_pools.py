@@ -1,0 +1,154 @@
+"""Several workers, revisions and models."""
+
+import random
+import signal
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support import faults
+from tests.support.checkpoints import save_tiny
+from tests.support.cluster import Cluster, eventually
+from tests.support.http import completion, native
+
+BODY = native(max_new_tokens=400)
+
+
+@pytest.fixture(scope="module")
+def other(tmp_path_factory):
+    return str(save_tiny(tmp_path_factory.mktemp("other"), seed=1))
+
+
+@pytest.fixture(scope="module")
+def four(tmp_path_factory, tiny):
+    """An API with four workers."""
+    with Cluster(tmp_path_factory.mktemp("four"), tiny) as cluster:
+        for _ in range(4):
+            cluster.worker(faults.paced)
+        yield cluster.api()
+
+
+def tokens(chance, count):
+    return [chance.randrange(2, 400) for _ in range(count)]
+
+
+@pytest.mark.parametrize("clients", [1, 12])
+def test_a_conversation_s_turns_find_their_cache(four, clients):
+    chance = random.Random(clients)
+    histories, reusable, cached = [[] for _ in range(16)], 0, 0
+
+    def take_turn(history):
+        return four.http.post("/v1/completions", json=completion(history, max_tokens=8)).json()["usage"]
+
+    for _ in range(5):
+        reusable += sum(map(len, histories))
+        for history in histories:
+            history += tokens(chance, chance.randint(100, 160))
+        chance.shuffle(histories)
+        with ThreadPoolExecutor(clients) as threads:
+            cached += sum(
+                usage["prompt_tokens_details"]["cached_tokens"] for usage in threads.map(take_turn, histories)
+            )
+    print(f"{cached / reusable:.1%} of the reusable tokens came from cache")
+    assert cached / reusable >= 0.8
+
+
+def test_a_popular_system_prompt_spreads_over_all_workers(four):
+    system = tokens(random.Random(0), 320)
+
+    def ask(number):
+        response = four.http.post("/v1/completions", json=completion([*system, number + 2], max_tokens=30))
+        return four.job(response.headers["x-job-id"])["worker"]
+
+    ask(0)
+    with ThreadPoolExecutor(16) as threads:
+        counts = Counter(threads.map(ask, range(160)))
+    print(counts)
+    assert len(counts) == 4
+    assert min(counts.values()) >= 16
+
+
+def test_overload_is_counted_for_each_live_worker_over_all_apis(cluster):
+    apis = [cluster.api(max_concurrent_requests=3, max_background_jobs=2) for _ in range(2)]
+    for _ in range(2):
+        cluster.worker(faults.paced)
+
+    def submit(number, priority):
+        return (
+            apis[number % 2].http.post("/jobs", json=native(max_new_tokens=8000) | {"priority": priority}).status_code
+        )
+
+    with ThreadPoolExecutor(20) as threads:
+        assert Counter(threads.map(submit, range(20), ["interactive"] * 20)) == {202: 6, 429: 14}
+        assert Counter(threads.map(submit, range(20), ["background"] * 20)) == {202: 2, 429: 18}
+    assert apis[0].http.post("/generate", json=native()).status_code == 429
+    assert apis[0].http.get("/health").status_code == 200
+
+
+def test_interactive_work_preempts_background_work_which_still_does_not_starve(cluster):
+    cluster.worker(faults.starves_soon, max_batch_size=1)
+    api = cluster.api()
+    held = api.submit(native(max_new_tokens=300))
+    api.holder(held)
+    queued = api.submit(native(max_new_tokens=30))
+    interactive = [api.submit(native(max_new_tokens=100) | {"priority": "interactive"}) for _ in range(100)]
+
+    assert api.job(interactive[0], wait=60)["ended_at"] < api.job(held, wait=60)["ended_at"]
+    assert api.job(queued, wait=60)["status"] == "completed"
+    assert api.job(interactive[-1])["status"] == "queued"
+    assert api.workers()[0]["preemptions"] >= 1
+
+
+def test_upgrade_and_rollback_under_load_lose_nothing_and_no_job_crosses_over(cluster, tiny, other):
+    answers, job_ids, old = {}, [], []
+    for model_id in str(tiny), other, str(tiny):
+        worker, api = cluster.worker(faults.paced, model_id=model_id), cluster.api(model_id=model_id)
+        for process in old:  # in the middle of its jobs
+            process.signal(signal.SIGTERM)
+        answers[model_id] = api.http.post("/generate", json=BODY).json()
+        job_ids += [(model_id, api.submit(BODY | {"priority": "interactive"})) for _ in range(4)]
+        api.holder(job_ids[-1][1])
+        old = [api, worker]
+    assert answers[str(tiny)] != answers[other]
+    for model_id, job_id in job_ids:
+        assert api.job(job_id, wait=60)["result"] == answers[model_id]
+    cluster.assert_clean()
+
+
+def test_a_worker_of_another_precision_is_refused_while_the_pool_has_live_ones(cluster):
+    first = cluster.worker()
+    refused = cluster.worker(dtype="bfloat16", wait=False)
+    assert refused.wait() != 0
+    assert "live workers run in float32, and this one in bfloat16" in refused.log
+    first.signal(signal.SIGTERM)
+    first.wait()
+    cluster.worker(dtype="bfloat16")
+    assert [worker["dtype"] for worker in cluster.api().workers()] == ["bfloat16"]
+
+
+def test_the_pool_s_limit_is_that_of_its_smallest_live_worker(cluster):
+    api, small = cluster.api(), cluster.worker(max_batch_total_tokens=256)
+    cluster.worker(max_batch_total_tokens=512)
+    assert api.http.get("/info").json()["max_total_tokens"] == 256
+    small.signal(signal.SIGTERM)
+    eventually(lambda: api.http.get("/info").json()["max_total_tokens"] == 512)
+
+
+def test_model_picks_the_pool(cluster, tiny, other):
+    api = cluster.api(model_id=(str(tiny), other))
+    cluster.worker()
+    assert api.http.get("/health").status_code == 503
+    cluster.worker(model_id=other)
+    assert api.http.get("/health").status_code == 200
+    assert [model["id"] for model in api.http.get("/v1/models").json()["data"]] == [str(tiny), other]
+
+    def ask(name):
+        answer = api.http.post("/v1/completions", json=completion(model=name)).json()
+        return answer["model"], answer["choices"]
+
+    assert ask(str(tiny)) == ask(None) == ask("tgi") == ask("dummy")
+    assert ask(other)[0] == other
+    assert ask(other)[1] != ask(None)[1]
+    unknown = api.http.post("/v1/completions", json=completion(model="gpt-4"))
+    assert (unknown.status_code, other in unknown.json()["error"]) == (404, True)

@@ -1,0 +1,78 @@
+"""Redis over TCP with a password, over TLS, and through Sentinel."""
+
+import subprocess
+from contextlib import ExitStack, closing
+
+import pytest
+import redis
+import trustme
+
+from cli.private_redis import find_server
+from common.errors import StartupError
+from common.queue.connection import connect
+from tests.support import faults
+from tests.support.cluster import Cluster, RedisServer, eventually, free_port
+from tests.support.http import completion, events, native
+from tests.support.reader import Reader, choices
+
+PASSWORD, QUOTED = "p@ss/word", "p%40ss%2Fword"
+
+
+def tcp(port):
+    return "--port", str(port), "--bind", "127.0.0.1", "--requirepass", PASSWORD, "--masterauth", PASSWORD
+
+
+@pytest.mark.parametrize("scheme", ["redis", "rediss"])
+async def test_a_password_and_tls(tmp_path, tiny, scheme):
+    port, authority = free_port(), trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem := tmp_path / "redis.pem")
+    options, query = tcp(port), ""
+    if scheme == "rediss":
+        options = (
+            *tcp(0),
+            "--tls-port",
+            str(port),
+            "--tls-cert-file",
+            pem,
+            "--tls-key-file",
+            pem,
+            "--tls-auth-clients",
+            "no",
+        )
+        query = f"?ssl_ca_certs={tmp_path / 'ca.pem'}"
+    with Cluster(tmp_path, tiny, options) as cluster:
+        with pytest.raises(StartupError, match="refused our password"):
+            await connect(f"{scheme}://:wrong@127.0.0.1:{port}{query}")
+        cluster.settings["redis_url"] = f"{scheme}://:{QUOTED}@127.0.0.1:{port}/2{query}"
+        cluster.worker()
+        assert len(events(cluster.api().http.post("/generate_stream", json=native()))) == 20
+
+
+def test_a_stream_and_a_job_outlive_a_sentinel_failover(tmp_path, tiny, api):
+    master_port, replica_port, sentinel_port = free_port(), free_port(), free_port()
+    (config := tmp_path / "sentinel.conf").write_text(
+        f"port {sentinel_port}\nbind 127.0.0.1\nrequirepass guard\nlogfile {tmp_path}/sentinel.log\n"
+        f"sentinel monitor main 127.0.0.1 {master_port} 1\nsentinel auth-pass main {PASSWORD}\n"
+        "sentinel down-after-milliseconds main 1000\n"
+    )
+    with ExitStack() as stack:
+        cluster = stack.enter_context(Cluster(tmp_path, tiny, (*tcp(master_port), "--repl-diskless-sync-delay", "0")))
+        stack.enter_context(closing(RedisServer(*tcp(replica_port), "--replicaof", "127.0.0.1", str(master_port))))
+        replica = redis.Redis(port=replica_port, host="127.0.0.1", password=PASSWORD)
+        eventually(lambda: replica.info()["master_link_status"] == "up")
+        sentinel = stack.enter_context(subprocess.Popen([find_server(), config, "--sentinel"]))
+        stack.callback(sentinel.kill)
+        eventually(lambda: (log := tmp_path / "sentinel.log").exists() and "+slave" in log.read_text())
+
+        hosts = f"127.0.0.1:{free_port()},127.0.0.1:{sentinel_port}"  # the first is down
+        cluster.settings["redis_url"] = f"redis+sentinel://:{QUOTED}@{hosts}/main/0?sentinel_password=guard"
+        cluster.worker(faults.paced)
+        ours, body = cluster.api(), completion(max_tokens=600, stream=True)
+        job_id = ours.submit(native(max_new_tokens=600))
+        reader = Reader(ours, "/v1/completions", body).wait_for(100)
+        cluster.redis.kill()
+
+        assert choices(reader.finish()) == choices(events(api.http.post("/v1/completions", json=body)))
+        assert ours.job(job_id, wait=60)["generated_tokens"] == 600
+        assert replica.info()["role"] == "master"

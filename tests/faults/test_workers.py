@@ -1,0 +1,115 @@
+"""Workers that die, freeze, hang or are told to stop."""
+
+import signal
+
+import pytest
+
+from tests.support import faults
+from tests.support.cluster import eventually
+from tests.support.http import completion, events, native
+from tests.support.reader import Reader, choices
+
+LONG = completion(max_tokens=400, n=3, top_k=50, repetition_penalty=1.2, logprobs=1, stream=True)
+
+
+def undisturbed(api, body=LONG):
+    return choices(events(api.http.post("/v1/completions", json=body)))
+
+
+@pytest.fixture
+def pool(cluster):
+    """An API with two workers."""
+    for _ in range(2):
+        cluster.worker(faults.paced)
+    return cluster.api()
+
+
+def test_a_killed_worker_s_stream_goes_on_unchanged(cluster, pool, api):
+    text = "".join(choice["text"] for choice in undisturbed(api) if choice["index"] == 0)
+    body = LONG | {"stop": text[-40:-25]}
+    reader = Reader(pool, "/v1/completions", body).wait_for(60)
+    cluster.by_pid(pool.holder(reader.job_id)).kill()
+    assert choices(reader.finish()) == undisturbed(api, body)
+    assert pool.job(reader.job_id)["attempts"] == 2
+    cluster.assert_clean()
+
+
+def test_a_frozen_worker_loses_its_jobs_and_cannot_write_when_it_wakes(cluster, pool, api):
+    reader = Reader(pool, "/v1/completions", LONG).wait_for(60)
+    frozen = cluster.by_pid(pool.holder(reader.job_id))
+    frozen.signal(signal.SIGSTOP)
+    eventually(lambda: pool.job(reader.job_id)["attempts"] == 2)
+    frozen.signal(signal.SIGCONT)
+    assert choices(reader.finish()) == undisturbed(api)
+    assert pool.job(reader.job_id)["generated_tokens"] == 1200
+    eventually(lambda: len(pool.workers()) == 2)
+    cluster.assert_clean()
+
+
+def test_a_stuck_engine_loses_its_jobs_and_its_place(cluster):
+    api = cluster.api()
+    cluster.worker(faults.hangs_on_poison)
+    job_id = api.submit(completion(faults.POISON))
+    eventually(lambda: api.http.get("/health").status_code == 503)
+    cluster.worker()
+    assert api.job(job_id, wait=60)["status"] == "completed"
+
+
+def test_a_slow_step_is_not_mistaken_for_a_stuck_one(cluster):
+    api = cluster.api(queue_timeout=1)
+    for _ in range(2):
+        cluster.worker(faults.labours_on_poison)
+    response = api.http.post("/v1/completions", json=completion(faults.POISON))
+    job = api.job(response.headers["x-job-id"])
+    assert (job["status"], job["attempts"]) == ("completed", 1)
+
+
+def test_sigterm_releases_background_work_and_finishes_the_rest_in_place(cluster, api):
+    ours, leaving = cluster.api(), cluster.worker(faults.paced)
+    background = ours.submit(native(max_new_tokens=3000))
+    ours.holder(background)
+    reader = Reader(ours, "/v1/completions", LONG).wait_for(3)
+    leaving.signal(signal.SIGTERM)
+    leaving.wait_for_log("Stopping")
+    late = ours.submit(native() | {"priority": "interactive"})
+
+    assert choices(reader.finish()) == undisturbed(api)
+    assert leaving.wait() == 0
+    assert (ours.job(reader.job_id)["attempts"], ours.job(late)["status"], ours.workers()) == (1, "queued", [])
+    assert ours.job(background)["generated_tokens"] < 3000
+    cluster.worker()
+    assert (
+        ours.job(background, wait=60)["result"] == api.http.post("/generate", json=native(max_new_tokens=3000)).json()
+    )
+    cluster.assert_clean()
+
+
+@pytest.mark.parametrize("cue", ["timeout", "second signal"])
+def test_what_is_left_after_sigterm_is_handed_over(cluster, api, cue):
+    ours = cluster.api()
+    leaving = cluster.worker(faults.paced, graceful_termination_timeout=0.1 if cue == "timeout" else 90)
+    reader = Reader(ours, "/v1/completions", LONG).wait_for(30)
+    leaving.signal(signal.SIGTERM)
+    if cue == "second signal":
+        leaving.wait_for_log("Stopping")
+        leaving.signal(signal.SIGTERM)
+    assert leaving.wait() == 0
+    assert not any(b"fence" in field for field in cluster.redis.client.hkeys(*cluster.redis.client.keys("*:job:*")))
+    cluster.worker()
+    assert choices(reader.finish()) == undisturbed(api)
+    assert ours.job(reader.job_id)["attempts"] == 2
+
+
+def test_a_job_that_kills_workers_fails_after_three_strikes_and_its_neighbours_do_not(cluster, api):
+    ours = cluster.api()
+    neighbours = [ours.submit(completion(max_tokens=100)) for _ in range(2)]
+    poison = ours.submit(completion(faults.POISON))
+    workers = [cluster.worker(faults.dies_of_poison, wait=False) for _ in range(5)]
+
+    job = ours.job(poison, wait=60)
+    assert (job["status"], job["attempts"], job["error"]["error_type"]) == ("failed", 4, "generation")
+    assert "3 workers died while running it alone" in job["error"]["error"]
+    assert sum(worker.alive for worker in workers) == 1
+    expected = api.http.post("/v1/completions", json=completion(max_tokens=100)).json()["choices"]
+    assert [ours.job(job_id, wait=60)["result"]["choices"] for job_id in neighbours] == [expected] * 2
+    cluster.assert_clean()

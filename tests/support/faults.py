@@ -1,0 +1,65 @@
+"""Functions that a test's process runs before it starts, to be slow, stuck, fragile or impatient."""
+
+import os
+import signal
+import time
+
+POISON = [402, 401, 400]
+
+
+def _before_forward(hook):
+    from worker.models.decoder import Decoder
+
+    forward = Decoder.forward
+
+    def hooked(self, chunks):
+        hook(any(list(chunk.tokens[-3:]) == POISON for chunk in chunks), lambda: forward(self, chunks))
+        return forward(self, chunks)
+
+    Decoder.forward = hooked
+
+
+def paced():
+    """A tiny model is too quick to be caught in the act."""
+    _before_forward(lambda *_: time.sleep(0.005))
+
+
+def dies_of_poison():
+    paced()
+    _before_forward(lambda poisoned, _: poisoned and os.kill(os.getpid(), signal.SIGKILL))
+
+
+def hangs_on_poison():
+    _before_forward(lambda poisoned, _: poisoned and time.sleep(3600))
+
+
+def labours_on_poison():
+    """One step that outlasts two leases, but keeps computing."""
+
+    def labour(poisoned, forward):
+        deadline = time.monotonic() + 6.5
+        while poisoned and time.monotonic() < deadline:
+            forward()
+            time.sleep(0.05)
+
+    _before_forward(labour)
+
+
+def starves_soon():
+    from worker import loop
+
+    paced()
+    loop.STARVATION_S = 0.5
+
+
+def short_waits():
+    """The API's waits of half a minute take seconds."""
+    from api import feed
+    from api.tasks import batches, runner, webhooks
+    from common.queue import messages
+
+    messages.WATCH_S = feed.WATCH_S = 3.0
+    feed.SILENCE_S = 0.5
+    runner.BATCH_SLICE_S, runner.BATCH_TIMEOUT_S = 1.0, 3.0
+    batches.LINES_PER_WORKER = 16
+    webhooks.RETRY_DELAYS_S = (0.1, 0.1, 0.1)

@@ -33,7 +33,7 @@ class Feed:
         self._num_read = 0  # of the log's events
         self._next_positions = [0] * num_sequences
         self._num_open = num_sequences
-        self._rewind = False
+        self._rewind = self._silent = False
         self.interrupted: ApiError | None = None
         self._held_at = self._heard_at = time.monotonic()
 
@@ -57,26 +57,32 @@ class Feed:
 
         Raises an ApiError for what stops this reader but is not in the log.
         """
-        while not self.ended:
-            if self.interrupted:
-                raise self.interrupted
-            quiet = not (self._behind or self._mailbox or await self._wait())
-            events = self._from_mailbox()
-            if (self._behind or quiet) and not self.ended:
-                events += await self._from_log()
-            events = [event for event in events if self._is_news(event)]
-            if events:
-                self._held_at = self._heard_at = time.monotonic()
-            if events or quiet:
-                yield events
-
-    async def _wait(self) -> bool:
-        self._stirred.clear()
+        self._watch_silence()
         try:
-            async with asyncio.timeout(min(SILENCE_S, self._patience_s or SILENCE_S)):
-                return await self._stirred.wait()
-        except TimeoutError:
-            return False
+            while not self.ended:
+                if not (self._behind or self._mailbox or self._silent or self.interrupted):
+                    self._stirred.clear()
+                    await self._stirred.wait()
+                if self.interrupted:
+                    raise self.interrupted
+                silent, self._silent = self._silent, False
+                events = self._from_mailbox()
+                if self._behind or (silent and not events):
+                    events += await self._from_log()
+                if events := [event for event in events if self._is_news(event)]:
+                    self._held_at = self._heard_at = time.monotonic()
+                if events or silent:
+                    yield events
+        finally:
+            self._timer.cancel()
+
+    def _watch_silence(self) -> None:
+        """One slow timer, since setting one for each wait would cost more than relaying the token."""
+        interval_s = min(SILENCE_S, self._patience_s or SILENCE_S)
+        if (left_s := self._heard_at + interval_s - time.monotonic()) <= 0:
+            self._silent, left_s = True, interval_s
+            self._stirred.set()
+        self._timer = asyncio.get_running_loop().call_later(left_s, self._watch_silence)
 
     def _from_mailbox(self) -> list[Event]:
         events = []

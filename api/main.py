@@ -14,6 +14,7 @@ from api.service import Service
 from common.checkpoint import Checkpoint
 from common.listening import bind, listen, url_of
 from common.queue.connection import connect
+from common.resources import spare_the_collector
 from common.settings import ApiSettings
 
 LAST_WORDS_S = 2  # for the replies that send clients elsewhere
@@ -30,6 +31,7 @@ async def _serve(settings: ApiSettings, listener: socket.socket) -> None:
     async with await connect(settings.redis_url) as redis:
         models = [Model.load(Checkpoint.find(*model), settings) for model in settings.models]
         server = _Server(Service(settings, models, redis))
+        spare_the_collector()
         listen(listener)
         log.info("Listening on %s", url_of(settings.hostname, settings.port))
         await server.serve([listener])

@@ -43,8 +43,9 @@ async def source(url, pool, num_sequences, tokens_per_s):
                 batch = claims[start : start + BATCH]
                 due += len(batch) / tokens_per_s
                 await asyncio.sleep(due - time.monotonic())
+                token = Token(position, 5, f"@{time.monotonic():.6f}", -1.0, False, finish=finish)
                 for claim in batch:
-                    claim.add(Token(position, 5, f"@{time.monotonic():.6f}", -1.0, False, finish=finish))
+                    claim.add(token)
                 await queue.store(batch)
 
 
@@ -130,8 +131,8 @@ async def main(folder):
     with Cluster(folder, model) as cluster:
         api = cluster.api(max_concurrent_requests=10_000)
         await relay(cluster, api, pool, 1, 500, 100)
-        await relay(cluster, api, pool, 2000, 75, 15_000)
-        await relay(cluster, api, pool, 2000, 150, 10**6)
+        for tokens_per_s in 10_000, 16_000, 10**6:
+            await relay(cluster, api, pool, 2000, 75, tokens_per_s)
         await submit_and_poll(cluster, api, pool)
 
 

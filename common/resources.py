@@ -1,5 +1,6 @@
 """The cores and memory that this process may use. A container often has less than its machine."""
 
+import gc
 import math
 import os
 from collections.abc import Iterator
@@ -31,6 +32,13 @@ def free_memory_bytes(root: Path = ROOT) -> int:
             case [limit, used]:
                 limits.append(limit - used + _file_cache_bytes(group))
     return max(0, min(limits))
+
+
+def spare_the_collector() -> None:
+    """Once loaded. Else the garbage collector walks through all the libraries' objects, again and again."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def _control_groups(controller: str, root: Path) -> Iterator[Path]:

@@ -4,11 +4,9 @@ import asyncio
 from collections.abc import Callable
 from typing import NoReturn
 
-from common.errors import ErrorType
 from common.generation import Token
 from common.queue.claims import Claim, Claims
 from common.queue.connection import Outages
-from common.queue.messages import Aborted
 from worker.engine.engine import Failure
 
 
@@ -26,7 +24,7 @@ class Ledger:
         for id_, outcome in outcomes.items():
             if claim := self.claims.get(id_):
                 if isinstance(outcome, Failure):
-                    claim.fail(Aborted(ErrorType.GENERATION, outcome.message))
+                    claim.fail(outcome.message)
                 else:
                     claim.add(outcome)
         self._changed.set()

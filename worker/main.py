@@ -16,6 +16,7 @@ from common.queue.claims import Claims
 from common.queue.connection import Outages, connect
 from common.queue.keys import Key, pool_id
 from common.queue.subscriber import Subscriber
+from common.resources import spare_the_collector
 from common.settings import WorkerSettings
 from worker.heartbeat import Heartbeat
 from worker.loading import Loaded, load
@@ -31,6 +32,7 @@ def run_worker(settings: WorkerSettings) -> None:
         redis = runner.run(connect(settings.redis_url))
         checkpoint = Checkpoint.find(*settings.models[0])
         loaded = load(checkpoint, settings)
+        spare_the_collector()
         runner.run(serve(loaded, redis, pool_id(checkpoint.identity()), settings.graceful_termination_timeout))
 
 

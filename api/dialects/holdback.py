@@ -17,7 +17,9 @@ class HoldBack:
         text = self._held if token.special else self._held + token.text
         if token.finish:  # the worker has cut the text off just after the stop string
             return text.removesuffix(token.finish.stop or "")
-        safe = min((_first_possible_start(text, stop) for stop in self._stops), default=len(text))
+        if not self._stops:
+            return text
+        safe = min(_first_possible_start(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
 

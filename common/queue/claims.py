@@ -9,9 +9,8 @@ from redis.asyncio import Redis
 
 from common.generation import Request, Room, Token
 from common.queue.affinity import hints
-from common.queue.keyspace import Argument, Keyspace, counted
+from common.queue.keyspace import Keyspace
 from common.queue.messages import (
-    Aborted,
     Generated,
     Lane,
     WorkerStatus,
@@ -21,7 +20,6 @@ from common.queue.messages import (
 )
 
 GONE = -1
-FINISHED = b"finished"
 
 
 @dataclass(eq=False)
@@ -38,7 +36,7 @@ class Claim:
     generated: list[int] = field(default_factory=list)
     records: list[bytes] = field(default_factory=list)  # of `generated`, all kept: Redis may lose its last writes
     num_stored: int = 0  # of `records`
-    ending: bytes = b""  # once it has ended: FINISHED, or the event that fails the job
+    ending: list[str] | str | None = None  # the hints that it leaves when it finishes, or why it failed
 
     @property
     def id(self) -> str:
@@ -48,10 +46,10 @@ class Claim:
         self.generated.append(token.id)
         self.records.append(encode(Generated(self.index, token)))
         if token.finish:
-            self.ending = FINISHED
+            self.ending = hints(self.request.prompt, self.inherited + self.generated)
 
-    def fail(self, why: Aborted) -> None:
-        self.ending = encode(why)
+    def fail(self, why: str) -> None:
+        self.ending = why
 
 
 class Claims(Keyspace):
@@ -85,13 +83,13 @@ class Claims(Keyspace):
 
     async def store(self, claims: Sequence[Claim], *, renew: bool = False) -> list[Claim]:
         """Log and publish what is new. Returns the claims that are over: ended, cancelled or taken from us."""
-        arguments: list[Argument] = [self.worker_id, int(renew)]
+        items, events = [], []
         for claim in claims:
             position, news = len(claim.inherited) + claim.num_stored, claim.records[claim.num_stored :]
-            left = hints(claim.request.prompt, claim.inherited + claim.generated) if claim.ending == FINISHED else []
-            arguments += claim.job_id, claim.index, claim.fence, claim.ending, position, *counted(news), *counted(left)
-        over = []
-        for claim, num_logged in zip(claims, await self._run("step", *arguments), strict=True):
+            items.append((claim.job_id, str(claim.index), claim.fence, position, len(news), claim.ending))
+            events += news
+        counts, over = await self._run("step", self.worker_id, int(renew), encode(items), *events), []
+        for claim, num_logged in zip(claims, counts, strict=True):
             if num_logged == GONE:
                 over.append(claim)
             else:

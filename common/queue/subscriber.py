@@ -11,8 +11,11 @@ from typing import Any, NoReturn, Protocol
 
 from redis.asyncio import Redis
 from redis.exceptions import RedisError
+from redis.exceptions import TimeoutError as RedisTimeout
 
 from common.queue.connection import TIMEOUT_S, Outages
+
+BACKLOG_BYTES = 4 << 20
 
 
 class Listener(Protocol):
@@ -31,6 +34,7 @@ class Subscriber:
         self._commands: list[tuple[bytes, ...]] = []
         self._has_commands = asyncio.Event()
         self._unconfirmed: deque[Listener] = deque()  # Redis acknowledges in order
+        self._heard = False
 
     def subscribe(self, channel: str, listener: Listener) -> None:
         self._listeners.setdefault(channel.encode(), set()).add(listener)
@@ -69,28 +73,38 @@ class Subscriber:
 
     async def _use(self, connection: Any) -> None:
         await connection.connect()
+        connection.socket_timeout = None  # a timer for each message would cost too much: `_ping` stands in
+        # When we fall behind, take in the whole backlog, so that each client's share of it goes out in one write.
+        connection._reader._limit = BACKLOG_BYTES
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._write(connection))
                 tasks.create_task(self._read(connection))
+                tasks.create_task(self._ping())
         except* RedisError as errors:
             raise errors.exceptions[0] from None
 
     async def _write(self, connection: Any) -> NoReturn:
         while True:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(TIMEOUT_S / 2):
-                    await self._has_commands.wait()
+            await self._has_commands.wait()
             self._has_commands.clear()
-            # With a ping to answer, a connection is silent only if it is dead, and then the read times out.
-            commands, self._commands = self._commands or [(b"PING",)], []
+            commands, self._commands = self._commands, []
             await connection.send_packed_command(connection.pack_commands(commands), check_health=False)
 
     async def _read(self, connection: Any) -> NoReturn:
         while True:
-            match await connection.read_response():
-                case [b"message", channel, data]:
-                    for listener in self._listeners.get(channel, ()):
-                        listener.on_message(data)
-                case [b"subscribe", *_]:
-                    self._unconfirmed.popleft().on_subscribed()
+            reply = await connection.read_response()
+            self._heard = True
+            if reply[0] == b"message":
+                for listener in self._listeners.get(reply[1], ()):
+                    listener.on_message(reply[2])
+            elif reply[0] == b"subscribe":
+                self._unconfirmed.popleft().on_subscribed()
+
+    async def _ping(self) -> NoReturn:
+        while True:
+            self._heard = False
+            self._send(b"PING")
+            await asyncio.sleep(TIMEOUT_S)
+            if not self._heard:
+                raise RedisTimeout("no answer to a ping")

@@ -219,9 +219,10 @@ async def test_cancelling_ends_queued_and_running_sequences_alike(jobs, worker):
 async def test_one_failed_sequence_fails_its_job(jobs, worker):
     job = await submit(jobs, 3, 3)
     claims = await claim(worker)
-    claims[0].fail(Aborted(ErrorType.GENERATION, "broken"))
+    claims[0].fail("broken")
     assert await worker.store(claims) == claims
     assert (await jobs.read(job.id)).status is Status.FAILED
+    assert await logged(jobs, job) == [Aborted(ErrorType.GENERATION, "broken")]
     await assert_queue_empty(jobs)
 
 

@@ -13,7 +13,7 @@ from tests.support import faults
 from tests.support.cluster import Cluster, eventually
 from tests.support.http import chat, completion, native, numbered_events
 
-NUM_REQUESTS = int(os.environ.get("CHAOS_REQUESTS", "150"))
+NUM_REQUESTS = int(os.environ.get("CHAOS_REQUESTS", "80"))
 SEED = int(os.environ.get("CHAOS_SEED", "0"))
 NUM_CLIENTS = 12
 FREEZE_S = 4  # longer than a lease

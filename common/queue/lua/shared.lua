@@ -42,7 +42,7 @@ end
 -- The message is the event's place in the log, from 1, then a space and the event.
 local function log_event(id, event)
   local number = redis.call('RPUSH', KEY.LOG .. id, event)
-  redis.call('PUBLISH', KEY.EVENTS .. id, number .. ' ' .. event)
+  redis.call('PUBLISH', KEY.EVENTS .. id, string.format('%d ', number) .. event)
 end
 
 -- Acknowledging an entry does not delete it, and deleting it does not acknowledge it.

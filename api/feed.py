@@ -15,6 +15,19 @@ from common.queue.messages import WATCH_S, Aborted, Event, Status, decode_event
 
 MAILBOX_MESSAGES = 1024  # a reader that falls further behind catches up from the log
 SILENCE_S = 5.0
+MAX_TURNS_PER_S, BURST_S = 6000, 0.1
+
+
+class Pacer:
+    """Spaces out the feeds' turns. Writing to a socket is most of a token's cost, so in a rush tokens share a write."""
+
+    def __init__(self) -> None:
+        self._next_turn = 0.0
+
+    def wait_s(self) -> float:
+        now = time.monotonic()
+        self._next_turn = max(self._next_turn, now - BURST_S) + 1 / MAX_TURNS_PER_S
+        return self._next_turn - now
 
 
 class Feed:
@@ -26,6 +39,7 @@ class Feed:
         self.job_id = job_id
         self.subscribed = asyncio.Event()
         self.ended = False
+        self.pacer = Pacer()  # the relay puts in the one that all its feeds share
         self._patience_s = patience_s
         self._mailbox: deque[bytes] = deque(maxlen=MAILBOX_MESSAGES)
         self._stirred = asyncio.Event()
@@ -63,6 +77,8 @@ class Feed:
                 if not (self._behind or self._mailbox or self._silent or self.interrupted):
                     self._stirred.clear()
                     await self._stirred.wait()
+                if (wait_s := self.pacer.wait_s()) > 0:
+                    await asyncio.sleep(wait_s)
                 if self.interrupted:
                     raise self.interrupted
                 silent, self._silent = self._silent, False

@@ -131,7 +131,7 @@ async def main(folder):
     with Cluster(folder, model) as cluster:
         api = cluster.api(max_concurrent_requests=10_000)
         await relay(cluster, api, pool, 1, 500, 100)
-        for tokens_per_s in 10_000, 16_000, 10**6:
+        for tokens_per_s in 5_000, 16_000, 10**6:
             await relay(cluster, api, pool, 2000, 75, tokens_per_s)
         await submit_and_poll(cluster, api, pool)
 

@@ -8,11 +8,13 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from redis.exceptions import RedisError
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
+from api.auth import OPEN_PATHS, RequireKey
 from api.errors import ApiError, from_problems, redis_unavailable
 from api.replies import error_event_response, error_response
-from api.routes import batches, files, generate, jobs, status
+from api.routes import batches, files, generate, jobs, status, tokenize
 from api.service import Service
 from api.tasks.runner import Tasks
 from common import VERSION
@@ -28,19 +30,42 @@ def create_app(service: Service) -> FastAPI:
             for task in running:
                 task.cancel()
 
+    settings = service.settings
     app = FastAPI(
-        title="tokenmill", version=VERSION, lifespan=lifespan, openapi_url="/api-doc/openapi.json", redoc_url=None
+        title="tokenmill",
+        version=VERSION,
+        lifespan=lifespan,
+        openapi_url="/api-doc/openapi.json",
+        redoc_url=None,
+        telemetry={"tracing": False, "metrics": False, "logs": False},  # ours know of jobs
     )
-    app.state.service, app.state.settings = service, service.settings
-    for routes in generate, jobs, files, batches, status:
+    app.state.service, app.state.settings = service, settings
+    for routes in generate, tokenize, jobs, files, batches, status:
         app.include_router(routes.router)
+    if settings.aip_predict_route:
+        route = generate.AccountedRoute
+        app.router.add_api_route(
+            settings.aip_predict_route, generate.vertex, methods=["POST"], route_class_override=route
+        )
+    if settings.aip_health_route:
+        app.add_api_route(settings.aip_health_route, status.health)
+
+    if settings.api_key:
+        app.add_middleware(RequireKey, settings.api_key, {*OPEN_PATHS, settings.aip_health_route or "/health"})
+    app.add_middleware(
+        CORSMiddleware,
+        settings.cors_allow_origin,
+        allow_methods=["GET", "POST", "DELETE"],
+        allow_headers=["*"],
+        expose_headers=["*"],
+    )
     for kind in ApiError, RequestValidationError, HTTPException, RedisError, ClientDisconnect:
         app.add_exception_handler(kind, _tell)
     return app
 
 
 async def _tell(request: Request, exception: Exception) -> Response:
-    headers = None
+    headers: dict[str, str] = {}
     match exception:
         case ApiError():
             error = exception
@@ -53,7 +78,10 @@ async def _tell(request: Request, exception: Exception) -> Response:
             request.app.state.service.outages.note(exception)
             error = redis_unavailable()
         case _:
-            return Response(status_code=400)  # the client left in the middle of its body
+            error = ApiError(ErrorType.CANCELLED, "The client hung up in the middle of its body")
+    if account := getattr(request.state, "account", None):
+        account.failed(error)
+        headers |= account.headers
     if error.status in (422, 429) and getattr(request.state, "streams_natively", False):
         return error_event_response(error)
     return error_response(error, headers)

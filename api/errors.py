@@ -8,6 +8,10 @@ from common.errors import ErrorType
 STATUSES = {
     ErrorType.VALIDATION: 422,
     ErrorType.TEMPLATE: 422,
+    ErrorType.TOOL: 422,
+    ErrorType.SUFFIX: 422,
+    ErrorType.BATCH_SIZE: 422,
+    ErrorType.UNAUTHORIZED: 401,
     ErrorType.NOT_FOUND: 404,
     ErrorType.CANCELLED: 410,
     ErrorType.GENERATION: 424,

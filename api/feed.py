@@ -48,8 +48,12 @@ class Feed:
         self._next_positions = [0] * num_sequences
         self._num_open = num_sequences
         self._rewind = self._silent = False
-        self.interrupted: ApiError | None = None
+        self.failure: ApiError | None = None  # why the job, or this reading of it, ended badly
         self._held_at = self._heard_at = time.monotonic()
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(self._next_positions)
 
     def on_subscribed(self) -> None:
         if self.subscribed.is_set():
@@ -63,7 +67,7 @@ class Feed:
         self._stirred.set()
 
     def interrupt(self, why: ApiError) -> None:
-        self.interrupted = why
+        self.failure = self.failure if self.ended else why
         self._stirred.set()
 
     async def batches(self) -> AsyncIterator[list[Event]]:
@@ -74,13 +78,13 @@ class Feed:
         self._watch_silence()
         try:
             while not self.ended:
-                if not (self._behind or self._mailbox or self._silent or self.interrupted):
+                if not (self._behind or self._mailbox or self._silent or self.failure):
                     self._stirred.clear()
                     await self._stirred.wait()
                 if (wait_s := self.pacer.wait_s()) > 0:
                     await asyncio.sleep(wait_s)
-                if self.interrupted:
-                    raise self.interrupted
+                if self.failure:
+                    raise self.failure
                 silent, self._silent = self._silent, False
                 events = self._from_mailbox()
                 if self._behind or (silent and not events):
@@ -89,6 +93,9 @@ class Feed:
                     self._held_at = self._heard_at = time.monotonic()
                 if events or silent:
                     yield events
+        except ApiError as error:
+            self.failure = error
+            raise
         finally:
             self._timer.cancel()
 
@@ -141,7 +148,7 @@ class Feed:
         if self.ended:
             return False
         if isinstance(event, Aborted):
-            self.ended = True
+            self.ended, self.failure = True, ApiError(event.error_type, event.message)
             return True
         if event.token.position != self._next_positions[event.sequence]:
             return False

@@ -16,6 +16,7 @@ from common.listening import bind, listen, url_of
 from common.queue.connection import connect
 from common.resources import spare_the_collector
 from common.settings import ApiSettings
+from common.tracing import export_traces
 
 LAST_WORDS_S = 2  # for the replies that send clients elsewhere
 
@@ -23,6 +24,8 @@ log = logging.getLogger(__name__)
 
 
 def run_api(settings: ApiSettings) -> None:
+    if settings.otlp_endpoint:
+        export_traces(settings.otlp_endpoint, settings.otlp_service_name)
     with bind(settings.hostname, settings.port) as listener:
         uvloop.run(_serve(settings, listener))
 

@@ -1,10 +1,15 @@
 """What the API knows of a model: how to tokenize for it, and how much it takes."""
 
+import inspect
+import json
+from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 from api.errors import ApiError, invalid
-from common.checkpoint import Checkpoint
+from common.checkpoint import Checkpoint, reading
 from common.errors import ErrorType, first_line
 from common.pretrained import load_config, load_tokenizer, max_total_tokens
 from common.queue.keys import pool_id
@@ -20,6 +25,7 @@ class Model:
     pool: str
     settings: ApiSettings
     tokenizer: Any
+    added_tokens: Mapping[str, int]
     pipeline_tag: str | None
     vocab_size: int
     own_limit: int
@@ -28,11 +34,14 @@ class Model:
     @classmethod
     def load(cls, checkpoint: Checkpoint, settings: ApiSettings) -> "Model":
         config = load_config(checkpoint)
+        tokenizer = load_tokenizer(checkpoint)
+        tokenizer.chat_template = _find_template(checkpoint, tokenizer.chat_template, settings.tokenizer_config_path)
         return cls(
             checkpoint=checkpoint,
             pool=pool_id(checkpoint.identity()),
             settings=settings,
-            tokenizer=load_tokenizer(checkpoint),
+            tokenizer=tokenizer,
+            added_tokens=tokenizer.get_added_vocab(),
             pipeline_tag=checkpoint.pipeline_tag(),
             vocab_size=config.vocab_size,
             own_limit=max_total_tokens(config, settings.max_total_tokens),
@@ -48,24 +57,57 @@ class Model:
 
     @property
     def max_input_tokens(self) -> int:
-        return min(self.settings.max_input_tokens or self.max_total_tokens, self.max_total_tokens - 1)
+        return min(
+            self.settings.max_input_tokens or self.settings.max_input_length or self.max_total_tokens,
+            self.max_total_tokens - 1,
+        )
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        if not text:
-            return []  # not even a BOS, so that it is refused
-        # Unlike `encode`, this lets go of the GIL.
-        (encoding,) = self.tokenizer.backend_tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return list(encoding.ids)
+        return self.encode_all([text], add_special_tokens=add_special_tokens)[0]
 
-    def render_chat(self, messages: list[dict[str, Any]]) -> str:
-        """A last message from the assistant is continued."""
-        if not self.tokenizer.chat_template:
+    def encode_all(self, texts: list[str], *, add_special_tokens: bool = True) -> list[list[int]]:
+        """Lets go of the GIL. An empty text gets not even a BOS, so that it is refused."""
+        encodings = self.tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+        return [encoding.ids if text else [] for text, encoding in zip(texts, encodings, strict=True)]
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self.tokenizer.backend_tokenizer.decode(ids))
+
+    def pieces(self, text: str, *, add_special_tokens: bool) -> list[dict[str, Any]]:
+        """Each token with its part of the text, and where that is in bytes."""
+        (encoding,) = self.tokenizer.backend_tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)
+        offsets = list(accumulate((len(letter.encode()) for letter in text), initial=0))
+        return [
+            {"id": id_, "text": text[start:stop], "start": offsets[start], "stop": offsets[stop]}
+            for id_, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True)
+        ]
+
+    def chat_template(self, *, with_tools: bool) -> str:
+        templates = self.tokenizer.chat_template
+        if isinstance(templates, dict):
+            templates = templates.get("tool_use" if with_tools and "tool_use" in templates else "default")
+        if not templates:
             raise ApiError(ErrorType.TEMPLATE, f"{self.id} has no chat template for `messages`: use /v1/completions")
-        continuing = messages[-1]["role"] == "assistant" and bool(messages[-1]["content"].strip())
+        return str(templates)
+
+    def render_chat(
+        self, messages: list[dict[str, Any]], tools: list[dict[str, Any]], variables: Mapping[str, Any]
+    ) -> str:
+        """A last message from the assistant is continued."""
+        template, last = self.chat_template(with_tools=bool(tools)), messages[-1]
+        continuing = last["role"] == "assistant" and bool(last["content"].strip()) and "tool_calls" not in last
+        if reserved := variables.keys() & inspect.signature(self.tokenizer.apply_chat_template).parameters.keys():
+            raise invalid(f"`chat_template_kwargs` may not set {min(reserved)}")
         try:
             return str(
                 self.tokenizer.apply_chat_template(
-                    messages, tokenize=False, add_generation_prompt=not continuing, continue_final_message=continuing
+                    messages,
+                    tools=tools or None,
+                    chat_template=template,
+                    tokenize=False,
+                    add_generation_prompt=not continuing,
+                    continue_final_message=continuing,
+                    **variables,
                 )
             )
         except Exception as error:  # a template is a program, and may raise anything
@@ -86,3 +128,16 @@ class Model:
         if min(prompt) < 0 or max(prompt) >= self.vocab_size:
             raise invalid(f"`{field}` has a token id outside the model's vocabulary of {self.vocab_size}")
         return min(max_new_tokens or left, left)
+
+
+def _find_template(checkpoint: Checkpoint, tokenizers_own: Any, override: Path | None) -> Any:
+    """One template, or several by name. Besides the tokenizer's files, it may be in a processor's."""
+    legacy, processor = checkpoint.folder / "chat_template.json", checkpoint.folder / "processor_config.json"
+    stored = [legacy] if tokenizers_own else [legacy, processor]
+    for path in [override] if override else filter(Path.exists, stored):
+        with reading(str(path)):
+            if template := json.loads(path.read_bytes()).get("chat_template"):
+                return (
+                    {named["name"]: named["template"] for named in template} if isinstance(template, list) else template
+                )
+    return tokenizers_own

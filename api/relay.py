@@ -19,7 +19,8 @@ from common.queue.subscriber import Subscriber
 
 
 class Relay:
-    def __init__(self, redis: Redis, outages: Outages) -> None:
+    def __init__(self, redis: Redis, outages: Outages, pools: list[Jobs]) -> None:
+        self._pools = pools
         self.draining = asyncio.Event()
         self._outages = outages
         self._subscriber = Subscriber(redis, outages)
@@ -54,8 +55,8 @@ class Relay:
 
     async def _keep_watch(self) -> NoReturn:
         while True:
-            await asyncio.sleep(LEASE_S * 2 / 3)  # after an outage, a watch has a lease's time to be renewed
-            followed: dict[Jobs, set[str]] = defaultdict(set)
+            await asyncio.sleep(LEASE_S / 3)  # often enough to count as a pulse
+            followed: dict[Jobs, set[str]] = defaultdict(set, {jobs: set() for jobs in self._pools})
             for feed in self._feeds:
                 followed[feed.jobs].add(feed.job_id)
             for jobs, job_ids in followed.items():

@@ -13,7 +13,6 @@ from starlette.types import Receive, Scope, Send
 from api.dialects.base import Dialect, Payload, Stream
 from api.errors import ApiError
 from api.feed import Feed
-from api.results import by_sequence
 from common.queue.messages import Aborted, Event
 
 SSE_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
@@ -63,23 +62,10 @@ class Client:
     async def respond(self, response: Response) -> None:
         await response(self.scope, self.receive, self.send)
 
-    async def send_result(self, feed: Feed, dialect: Dialect, num_sequences: int) -> None:
-        headers = {"x-job-id": feed.job_id}
-        try:
-            events = [event async for batch in feed.batches() for event in batch]
-            if isinstance(last := events[-1], Aborted):
-                raise ApiError(last.error_type, last.message)
-        except ApiError as error:
-            await self.respond(error_response(error, headers))
-        else:
-            await self.respond(
-                JsonResponse(dialect.result(feed.job_id, by_sequence(events, num_sequences)), headers=headers)
-            )
-
-    async def send_stream(self, feed: Feed, dialect: Dialect, last_event_id: int = 0) -> None:
+    async def send_stream(self, feed: Feed, dialect: Dialect, headers: dict[str, str], last_event_id: int = 0) -> None:
         """Events are numbered from 1, and those up to `last_event_id` are left out."""
-        headers = [(name.encode(), value.encode()) for name, value in (SSE_HEADERS | {"x-job-id": feed.job_id}).items()]
-        await self.send({"type": "http.response.start", "status": 200, "headers": headers})
+        encoded = [(name.encode(), value.encode()) for name, value in (SSE_HEADERS | headers).items()]
+        await self.send({"type": "http.response.start", "status": 200, "headers": encoded})
         stream, numbers = dialect.stream(feed.job_id), itertools.count(1)
         try:
             async for batch in feed.batches():

@@ -1,20 +1,23 @@
 """Turns requests into jobs, and finds jobs again."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+import secrets
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import lru_cache, partial
+from typing import TypeVar
 
 from redis.asyncio import Redis
 
-from api.dialects.base import Body, Dialect
+from api.dialects.base import Body, Order
 from api.errors import ApiError, invalid, not_found, overloaded
 from api.feed import Feed
 from api.model import Model
 from api.relay import Relay
 from common.errors import ErrorType
+from common.metrics import Tally
 from common.queue import keys
 from common.queue.batches import Batches
 from common.queue.connection import Outages
@@ -24,6 +27,8 @@ from common.queue.jobs import Job, Jobs, JobState, Limits, QueueFull
 from common.queue.messages import Aborted, Lane, Status, encode
 from common.settings import ApiSettings
 
+T = TypeVar("T")
+
 DIRECT_TTL_S = 300  # time enough to come back for a broken stream
 DEFAULT_MODEL_NAMES = (None, "tgi", "dummy")  # what TGI's clients send
 CANCELLED = Aborted(ErrorType.CANCELLED, "The job was cancelled")
@@ -31,21 +36,20 @@ CANCELLED = Aborted(ErrorType.CANCELLED, "The job was cancelled")
 
 class Service:
     def __init__(self, settings: ApiSettings, models: Sequence[Model], redis: Redis) -> None:
+        self.id = secrets.token_hex(8)
         self.settings = settings
         self.models = {model.id: model for model in models}
+        self.pools = {model.id: model.pool for model in models}
         self.redis = redis
         self.outages = Outages()
-        self.relay = Relay(redis, self.outages)
+        self.tally = Tally(_length_buckets(models[0]))
         self.directory, self.files, self.batches = Directory(redis), Files(redis), Batches(redis)
         self.pool = lru_cache(partial(Jobs, redis))
+        self.relay = Relay(redis, self.outages, [self.pool(model.pool) for model in models])
         self._tokenizers = ThreadPoolExecutor(settings.validation_workers, thread_name_prefix="tokenizer")
 
     def model(self, name: str | None = None) -> Model:
-        if name in self.models:
-            return self.models[name]
-        if name in DEFAULT_MODEL_NAMES or len(self.models) == 1:
-            return next(iter(self.models.values()))
-        raise ApiError(ErrorType.NOT_FOUND, f"`model` is not one of those served: {', '.join(self.models)}")
+        return self.models[choose_model(name, list(self.models))]
 
     async def current_model(self, name: str | None) -> Model:
         """With the limit of the workers that serve it now."""
@@ -58,11 +62,17 @@ class Service:
             return self.pool(pool)
         raise not_found("job")
 
-    async def prepare(self, body: Body, lane: Lane, *, direct: bool = False) -> tuple[Job, Dialect]:
+    async def off_loop(self, work: Callable[[], T]) -> T:
+        """For tokenizing, rendering templates and checking grammars."""
+        return await asyncio.get_running_loop().run_in_executor(self._tokenizers, work)
+
+    async def prepare(self, body: Body, lane: Lane, *, direct: bool = False) -> tuple[Job, Order]:
         model = await self.current_model(body.model)
-        requests, dialect = await asyncio.get_running_loop().run_in_executor(self._tokenizers, body.translate, model)
+        order = await self.off_loop(partial(body.translate, model))
         ttl_s = DIRECT_TTL_S if direct else self.settings.job_ttl
-        return Job(keys.new_job_id(model.pool), requests, encode(dialect), lane, ttl_s, watched=direct), dialect
+        return Job(
+            keys.new_job_id(model.pool), order.requests, encode(order.dialect), lane, ttl_s, watched=direct
+        ), order
 
     async def enqueue(self, job: Job) -> None:
         settings, jobs = self.settings, self.pool_of(job.id)
@@ -103,7 +113,28 @@ class Service:
     @asynccontextmanager
     async def follow(self, job_id: str, state: JobState) -> AsyncIterator[Feed]:
         """Follow a job from its first event."""
-        feed = Feed(self.pool_of(job_id), job_id, state.num_sequences, is_new=False, patience_s=None)
+        patience_s = self.settings.queue_timeout if state.watched else None
+        feed = Feed(self.pool_of(job_id), job_id, state.num_sequences, is_new=False, patience_s=patience_s)
         async with self.relay.subscribed(feed):
             await feed.jobs.watch([job_id])
             yield feed
+
+
+def choose_model(name: str | None, ids: Sequence[str]) -> str:
+    if name is not None and name in ids:
+        return name
+    if name in DEFAULT_MODEL_NAMES or len(ids) == 1:
+        return ids[0]
+    raise ApiError(ErrorType.NOT_FOUND, f"`model` is not one of those served: {', '.join(ids)}")
+
+
+def _length_buckets(model: Model) -> dict[str, list[float]]:
+    def steps(limit: int) -> list[float]:
+        return [limit * step / 100 for step in range(1, 101)]
+
+    return {
+        "tgi_request_input_length": steps(model.max_input_tokens),
+        "tgi_request_generated_tokens": steps(model.max_total_tokens),
+        "tgi_request_max_new_tokens": steps(model.max_total_tokens),
+        "tgi_request_skipped_tokens": [*range(9)],
+    }

@@ -115,7 +115,7 @@ async def submit_and_poll(cluster, api, pool):
     async with await connect(cluster.redis.url) as redis:
         jobs, first = Jobs(redis, pool), api.submit(native())
         for waiting in 100, 100_000:
-            for _ in range(waiting - await jobs.depth(Lane.BACKGROUND)):
+            for _ in range(waiting - (await jobs.backlog())[Lane.BACKGROUND].depth):
                 job = Job(keys.new_job_id(pool), [Request([5] * 20, 20)], b"", Lane.BACKGROUND, 60)
                 await jobs.enqueue(job, Limits(10**6, 10**10))
             poll, submit = median_ms(lambda: api.job(first)), median_ms(lambda: api.submit(native()))

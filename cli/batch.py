@@ -15,9 +15,8 @@ from tqdm import tqdm
 
 from common.errors import StartupError, first_line
 from common.jsonl import numbered_lines
+from common.queue.batches import ENDPOINTS, BatchStatus
 
-ENDPOINTS = {"messages": "/v1/chat/completions", "prompt": "/v1/completions", "inputs": "/generate"}
-FINAL = ("completed", "failed", "expired", "cancelled")
 WINDOW = "720h"
 POLL_S = 0.5
 PATIENCE_S = 60  # with a server that was answering and has stopped
@@ -25,16 +24,17 @@ PATIENCE_S = 60  # with a server that was answering and has stopped
 log = logging.getLogger(__name__)
 
 
-def run_batch(source: Path, target: Path, url: str) -> None:
+def run_batch(source: Path, target: Path, url: str, api_key: str | None) -> None:
     """Exits with 1 if some lines failed."""
     try:
         if target.is_dir() or (target.exists() and target.samefile(source)):
             raise StartupError(f"{target} is a folder, or the input itself: give --output another file")
-        data, server = source.read_bytes(), _Server(url)
-        note = _Note(target, data)
-        batch = _follow(server, _start(server, note, source, data))
+        data, server = source.read_bytes(), _Server(url, api_key)
+        endpoint, note = _endpoint(source, data), _Note(target, data)
+        batch = _follow(server, _start(server, note, source.name, data, endpoint))
         if batch["status"] == "failed":
             note.path.unlink()
+            server.call("DELETE", f"/v1/files/{batch['input_file_id']}", may_be_missing=True)
             raise StartupError(f"{source}: {batch['errors']['data'][0]['message']}")
         file_ids = [batch[field] for field in ("output_file_id", "error_file_id") if batch[field]]
         lines = [
@@ -47,15 +47,20 @@ def run_batch(source: Path, target: Path, url: str) -> None:
     for file_id in batch["input_file_id"], *file_ids:
         server.call("DELETE", f"/v1/files/{file_id}", may_be_missing=True)
     counts = batch["request_counts"]
-    print(f"{counts['completed']} answered and {counts['failed']} failed; all are in {target}", file=sys.stderr)
-    if counts["failed"]:
+    print(
+        f"{target}: {counts['completed']} answered and {counts['failed']} failed, in a {batch['status']} batch",
+        file=sys.stderr,
+    )
+    if counts["failed"] or batch["status"] != "completed":
         sys.exit(1)
 
 
 class _Server:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, api_key: str | None) -> None:
         self._url = url.rstrip("/").removesuffix("/v1")
-        self._client = httpx2.Client(timeout=PATIENCE_S)
+        self._client = httpx2.Client(
+            timeout=PATIENCE_S, headers={"authorization": f"Bearer {api_key}"} if api_key else {}
+        )
         self._give_up_at = 0.0
 
     def call(self, method: str, path: str, *, may_be_missing: bool = False, **options: Any) -> httpx2.Response:
@@ -99,7 +104,7 @@ class _Note:
         self.facts = self._fresh
 
 
-def _start(server: _Server, note: _Note, source: Path, data: bytes) -> str:
+def _start(server: _Server, note: _Note, name: str, data: bytes, endpoint: str) -> str:
     if "file" in note.facts:
         known = f"/v1/batches/{note.facts['batch']}" if "batch" in note.facts else f"/v1/files/{note.facts['file']}"
         if server.call("GET", known, may_be_missing=True).is_success:
@@ -107,11 +112,10 @@ def _start(server: _Server, note: _Note, source: Path, data: bytes) -> str:
         else:
             note.reset()
     if "file" not in note.facts:
-        endpoint = _endpoint(source, data)
-        uploaded = server.call("POST", "/v1/files", data={"purpose": "batch"}, files={"file": (source.name, data)})
-        note.add(file=uploaded.json()["id"], endpoint=endpoint)
+        uploaded = server.call("POST", "/v1/files", data={"purpose": "batch"}, files={"file": (name, data)})
+        note.add(file=uploaded.json()["id"])
     if "batch" not in note.facts:
-        body = {"input_file_id": note.facts["file"], "endpoint": note.facts["endpoint"], "completion_window": WINDOW}
+        body = {"input_file_id": note.facts["file"], "endpoint": endpoint, "completion_window": WINDOW}
         note.add(
             batch=server.call("POST", "/v1/batches", json=body, headers={"idempotency-key": note.facts["key"]}).json()[
                 "id"
@@ -126,9 +130,12 @@ def _endpoint(source: Path, data: bytes) -> str:
         with suppress(ValueError, AttributeError, TypeError, RecursionError, StopIteration):
             request = json.loads(text or "")
             return next(endpoint for field, endpoint in ENDPOINTS.items() if request.get("body", request).get(field))
-    raise StartupError(
-        f"{source} has no request: each line should be a JSON object with `messages`, `prompt` or `inputs`"
-    )
+    first = next((text for _, text in numbered_lines(data)), "")
+    if first is None:
+        raise StartupError(f"{source} is not UTF-8 or UTF-16: save it in one of them")
+    if first.startswith("[") or first == "{":
+        raise StartupError(f"{source} is JSON, not JSON Lines: put each request on one line, with no array around them")
+    raise StartupError(f"{source} has no request: a line should be an object with `messages`, `prompt` or `inputs`")
 
 
 def _follow(server: _Server, batch_id: str) -> Any:
@@ -139,7 +146,7 @@ def _follow(server: _Server, batch_id: str) -> Any:
             bar.total = counts["total"] or None
             bar.set_postfix(failed=counts["failed"], refresh=False)
             bar.update(counts["completed"] + counts["failed"] - bar.n)
-            if batch["status"] in FINAL:
+            if BatchStatus(batch["status"]).is_final:
                 return batch
             time.sleep(POLL_S)
 

@@ -14,7 +14,8 @@ from common.settings import Settings
 
 S = TypeVar("S", bound=Settings)
 
-SECRETS = ("_secret", "_key")
+SECRETS = ("_secret", "_key", "token")
+SWITCH: dict[str, Any] = {"nargs": "?", "const": "true"}
 SHORT_FLAGS = {"port": ["-p"], "graceful_termination_timeout": ["-g"]}
 
 
@@ -39,7 +40,10 @@ def add_flags(parser: argparse.ArgumentParser, settings: type[Settings]) -> None
                 *SHORT_FLAGS.get(name, []),
                 action="append" if isinstance(field.default, tuple) else "store",
                 default=argparse.SUPPRESS,
-                metavar="|".join(_choices(field.annotation)) or name.rpartition("_")[2].upper(),
+                metavar="false"
+                if field.annotation is bool
+                else "|".join(_choices(field.annotation)) or name.rpartition("_")[2].upper(),
+                **SWITCH if field.annotation is bool else {},
                 help=f"{field.description}{default}",
             )
 
@@ -106,4 +110,6 @@ def _choices(annotation: Any) -> list[str]:
 def _default(field: FieldInfo) -> str:
     if field.default is None or field.default_factory:
         return ""
+    if isinstance(field.default, bool):
+        return "on" if field.default else ""
     return ", ".join(field.default) if isinstance(field.default, tuple) else str(field.default)

@@ -2,12 +2,16 @@
 
 import argparse
 import difflib
+import logging
 import os
+import platform
 import sys
 from collections.abc import Callable
+from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from cli import tgi
 from cli.flags import Parser, add_flags, flag, read_settings
 from common import VERSION
 from common.errors import STARTUP_FAILED, StartupError
@@ -15,6 +19,8 @@ from common.logs import configure_logs
 from common.settings import ApiSettings, ServeSettings, Settings, WorkerSettings
 
 INTERRUPTED = 130
+
+log = logging.getLogger(__name__)
 
 
 def serve(settings: ServeSettings) -> None:
@@ -40,7 +46,7 @@ def worker(settings: WorkerSettings) -> None:
 def batch(arguments: argparse.Namespace) -> None:
     from cli.batch import run_batch
 
-    run_batch(arguments.input, arguments.output, arguments.url)
+    run_batch(arguments.input, arguments.output, arguments.url, arguments.api_key)
 
 
 class Role(NamedTuple):
@@ -61,7 +67,8 @@ def main() -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would compete with the kernels'
     try:
         run, given = parse(sys.argv[1:])
-        configure_logs(run.__name__, given.log_level if isinstance(given, Settings) else "info")
+        if isinstance(given, Settings):
+            _apply(given)
         run(given)
     except StartupError as error:
         print(f"tokenmill: {error}", file=sys.stderr)
@@ -81,7 +88,29 @@ def parse(arguments: list[str]) -> tuple[Callable[[Any], None], Settings | argpa
         close = difflib.get_close_matches(word, map(flag, role.settings.model_fields if role else flags), 1, 0.75)
         mend = f"did you mean {close[0]}?" if close else f"see `tokenmill {name} --help`"
         raise StartupError(f"`{name}` does not take {word}: {mend}")
-    return (role.run, read_settings(role.settings, flags)) if role else (flags.pop("tool"), namespace)
+    if not role:
+        configure_logs(name, "info")
+        return flags.pop("tool"), namespace
+    tgi.rename_variables()
+    shows_platform, warnings = flags.pop("env", False), tgi.take_unused(flags)
+    settings = read_settings(role.settings, flags)
+    configure_logs(name, settings.log_level, as_json=settings.json_output)
+    for warning in warnings:
+        log.warning(warning)
+    if shows_platform:
+        versions = ", ".join(
+            f"{package} {metadata.version(package)}" for package in ("tokenmill", "torch", "transformers")
+        )
+        log.info("%s, Python %s, %s", platform.platform(), platform.python_version(), versions)
+    return role.run, settings
+
+
+def _apply(settings: Settings) -> None:
+    """What must be settled before a role's libraries are imported."""
+    if settings.huggingface_hub_cache:
+        os.environ["HF_HUB_CACHE"] = str(settings.huggingface_hub_cache)
+    if settings.json_output:
+        os.environ["TQDM_DISABLE"] = os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
 
 def _parser() -> Parser:
@@ -94,11 +123,14 @@ def _parser() -> Parser:
             name, help=role.summary, usage="%(prog)s [flags]", description=description, allow_abbrev=False
         )
         add_flags(subparser, role.settings)
+        tgi.add_unused_flags(subparser)
+        subparser.add_argument("-e", "--env", action="store_true", help="Log the platform and the versions")
 
     summary = "Run a file of requests as a batch"
     tool = commands.add_parser("batch", help=summary, description=f"{summary}. If interrupted, run it again.")
     tool.add_argument("input", type=Path, metavar="IN.jsonl", help="A request on each line, bare or as OpenAI wraps it")
     tool.add_argument("-o", "--output", type=Path, required=True, metavar="OUT.jsonl", help="Gets an answer for each")
     tool.add_argument("--url", default="http://127.0.0.1:3000", help="The server [%(default)s]")
+    tool.add_argument("--api-key", default=os.environ.get("API_KEY"), metavar="KEY", help="Its key [$API_KEY]")
     tool.set_defaults(tool=batch)
     return parser

@@ -14,6 +14,7 @@ from cli.flags import as_variables
 from cli.private_redis import private_redis
 from cli.processes import TOKENMILL, Family
 from cli.supervisor import Child, Rank, Supervisor
+from cli.tunnel import check_tunnel, open_tunnel
 from common.checkpoint import Checkpoint
 from common.listening import bind, local_host, url_of
 from common.queue.connection import connect
@@ -25,13 +26,15 @@ log = logging.getLogger(__name__)
 
 def run_serve(settings: ServeSettings) -> None:
     bind(settings.hostname, settings.port).close()  # the quick checks come before a long download
+    if settings.ngrok:
+        check_tunnel(settings)
     with ExitStack() as stack:
         redis = None if settings.redis_url else stack.enter_context(private_redis(settings.data_dir))
         if not redis:
             asyncio.run(_check_redis(settings.redis_url))
         checkpoints = [Checkpoint.find(*model) for model in settings.models]
         for checkpoint in checkpoints:
-            checkpoint.fetch_weights()
+            checkpoint.fetch_weights(settings.weights_cache_override)
 
         family = stack.enter_context(Family())
         supervisor = stack.enter_context(Supervisor(family, settings.graceful_termination_timeout))
@@ -51,7 +54,10 @@ def run_serve(settings: ServeSettings) -> None:
         supervisor.start(Child("The API", Rank.API, [*TOKENMILL, "api"], as_variables(settings)))
 
         supervisor.watch_until(lambda: {worker.pid for worker in workers} <= _listed_pids(settings))
-        print(_ready_message(settings), flush=True)
+        if settings.ngrok:
+            log.info("ngrok forwards from %s", open_tunnel(settings))
+        message = _ready_message(settings)
+        print(json.dumps({"message": message}) if settings.json_output else message, flush=True)
         supervisor.keep_running()
 
 
@@ -89,7 +95,7 @@ async def _check_redis(url: str | None) -> None:
 def _listed_pids(settings: ServeSettings) -> set[int]:
     try:
         with closing(http.client.HTTPConnection(local_host(settings.hostname), settings.port, timeout=1)) as connection:
-            connection.request("GET", "/workers")
+            connection.request("GET", "/workers", headers={"authorization": f"Bearer {settings.api_key}".encode()})
             response = connection.getresponse()
             return {worker["pid"] for worker in json.load(response)} if response.status == 200 else set()
     except (OSError, http.client.HTTPException):
@@ -100,4 +106,5 @@ def _ready_message(settings: ServeSettings) -> str:
     url = url_of(local_host(settings.hostname), settings.port)
     body = json.dumps({"inputs": "Once upon a time", "parameters": {"max_new_tokens": 40}})
     curl = shlex.join(["curl", "-N", f"{url}/generate_stream", "-H", "Content-Type: application/json", "-d", body])
+    curl += ' -H "Authorization: Bearer $API_KEY"' if settings.api_key else ""
     return f"Ready: {', '.join(model_id for model_id, _ in settings.models)} at {url}. Try: {curl}"

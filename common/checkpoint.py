@@ -24,6 +24,8 @@ DESCRIPTIONS = [
     "vocab.*",
     "merges.txt",
     "chat_template.*",
+    "additional_chat_templates/*.jinja",
+    "processor_config.json",
     WEIGHTS_INDEX,
 ]
 
@@ -63,15 +65,18 @@ class Checkpoint:
                         digest.update(file.read(4096))
         return digest.hexdigest()
 
-    def fetch_weights(self) -> list[Path]:
-        names = self._weight_names()
-        if self.commit and not all((self.folder / name).exists() for name in names):
+    def fetch_weights(self, override: Path | None = None) -> list[Path]:
+        """`override` is a folder that already holds them."""
+        names, folder = self._weight_names(), override or self.folder
+        if self.commit and not override and not all((folder / name).exists() for name in names):
             log.info("Downloading the weights of %s", self.model_id)
             _download(self.model_id, self.commit, names, show_progress=True)
         for name in names:
-            if not (self.folder / name).is_file():
-                raise StartupError(f"{self.model_id} has no {name}: use a complete checkpoint in safetensors format")
-        return [self.folder / name for name in names]
+            if not (folder / name).is_file():
+                raise StartupError(
+                    f"{override or self.model_id} has no {name}: use a complete checkpoint in safetensors format"
+                )
+        return [folder / name for name in names]
 
     def pipeline_tag(self) -> str | None:
         """What the Hub says that the model is for, if it can be asked."""

@@ -14,6 +14,10 @@ class ErrorType(StrEnum):
 
     VALIDATION = "validation"
     TEMPLATE = "template_error"
+    TOOL = "tool_error"
+    SUFFIX = "suffix not supported"
+    BATCH_SIZE = "batch size exceeded"
+    UNAUTHORIZED = "unauthorized"
     NOT_FOUND = "not_found"
     GENERATION = "generation"
     INCOMPLETE = "incomplete_generation"

@@ -18,6 +18,11 @@ class Sampling:
     min_p: float = 0.0
     repetition_penalty: float = 1.0
     seed: int = 0
+    typical_p: float = 1.0
+    frequency_penalty: float = 0.0  # these two count the output only, as OpenAI's do
+    presence_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    watermark: tuple[float, float] | None = None  # the share of tokens that is favoured, and by how much
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +35,8 @@ class Request:
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
     num_alternatives: int = 0
+    score_prompt: bool = False
+    grammar: str | None = None  # in llguidance's form
 
 
 class FinishReason(StrEnum):
@@ -51,6 +58,16 @@ class Alternative(NamedTuple):
     text: str
     logprob: float
     special: bool
+    raw: bytes = b""  # its bytes, if they are not whole characters
+
+
+class PromptToken(NamedTuple):
+    id: int
+    text: str  # what it adds to the running text
+    alone: str
+    logprob: float | None  # None for the first
+    special: bool
+    alternatives: tuple[Alternative, ...] = ()
 
 
 class Token(NamedTuple):
@@ -61,6 +78,8 @@ class Token(NamedTuple):
     special: bool
     alternatives: tuple[Alternative, ...] = ()
     finish: Finish | None = None
+    raw: bytes = b""  # its bytes, if they are not whole characters
+    prompt: tuple[PromptToken, ...] = ()  # with the first token, if the prompt was scored
 
 
 class Room(NamedTuple):
@@ -69,3 +88,14 @@ class Room(NamedTuple):
     sequences: int
     prefill_tokens: int
     cache_tokens: int
+
+
+class StepReport(NamedTuple):
+    """What an engine's step did, and how long its parts took."""
+
+    method: str  # prefill if it read any prompt, else decode
+    num_sequences: int
+    num_admitted: int
+    plan_s: float
+    forward_s: float
+    decode_s: float

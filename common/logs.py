@@ -1,9 +1,33 @@
-"""One log format for every role."""
+"""One log format for every role: text, or JSON lines."""
 
+import json
 import logging
+from datetime import UTC, datetime
 
 
-def configure_logs(role: str, level: str) -> None:
-    logging.basicConfig(format=f"%(asctime)s %(levelname)-7s {role}: %(message)s", datefmt="%H:%M:%S")
+class _Formatter(logging.Formatter):
+    """A record's `fields` go after its message, or into its JSON object."""
+
+    def __init__(self, role: str, as_json: bool) -> None:
+        super().__init__()
+        self._role = role
+        self._as_json = as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        message, fields = super().format(record), getattr(record, "fields", {})
+        if self._as_json:
+            timestamp = datetime.fromtimestamp(record.created, UTC).isoformat()
+            return json.dumps(
+                {"timestamp": timestamp, "level": record.levelname, "role": self._role, "message": message} | fields
+            )
+        pairs = "".join(f" {name}={json.dumps(value)}" for name, value in fields.items())
+        return f"{self.formatTime(record, '%H:%M:%S')} {record.levelname:7} {self._role}: {message}{pairs}"
+
+
+def configure_logs(role: str, level: str, *, as_json: bool = False) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter(role, as_json))
+    logging.basicConfig(handlers=[handler], force=True)
+    logging.captureWarnings(True)
     for package in "api", "cli", "common", "worker":
         logging.getLogger(package).setLevel(level.upper())

@@ -13,7 +13,14 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 LOOPBACK = "127.0.0.1"
 
-LogLevel = Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)]
+
+def _level(text: str) -> str:
+    """TGI's may be `warn`, or go on with levels for its Rust modules."""
+    level = text.lower().partition(",")[0]
+    return {"warn": "warning", "trace": "debug"}.get(level, level)
+
+
+LogLevel = Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_level)]
 
 
 def _split(value: object) -> object:
@@ -51,6 +58,16 @@ class Settings(BaseSettings):
     """Seconds that running requests get to finish after SIGTERM"""
     log_level: LogLevel = "info"
     """How much to log"""
+    json_output: bool = False
+    """Log in JSON lines"""
+    otlp_endpoint: str | None = None
+    """Where to send traces, by OTLP over gRPC"""
+    otlp_service_name: str = "text-generation-inference.router"
+    """The service's name in traces"""
+    huggingface_hub_cache: Path | None = None
+    """Where downloads are kept. Unset: where the Hub's own client keeps them"""
+    disable_grammar_support: bool = False
+    """Refuse grammars and tools, and start a little sooner"""
 
     @property
     def models(self) -> list[tuple[str, str | None]]:
@@ -77,6 +94,26 @@ class ApiSettings(Settings):
     """The port to listen on"""
     max_input_tokens: PositiveInt | None = None
     """The most tokens in a prompt. Unset: one less than the total"""
+    max_input_length: PositiveInt | None = None
+    """The old name of --max-input-tokens"""
+    api_key: str | None = None
+    """The bearer token that every route needs, but for health, metrics and the API's documentation"""
+    cors_allow_origin: Several = ("*",)
+    """An origin whose pages may call the API. Takes several"""
+    tokenizer_config_path: Path | None = None
+    """A tokenizer_config.json whose chat template replaces the model's"""
+    max_best_of: PositiveInt = 2
+    """The most candidates of `best_of`"""
+    watermark_gamma: Annotated[float, Field(gt=0, lt=1)] = 0.5
+    """The share of tokens that a watermark favours"""
+    watermark_delta: Annotated[float, Field(ge=0, le=100)] = 2.0
+    """What it adds to their logits"""
+    compute_type: Annotated[str, Field(pattern="^[ -~]+$")] = "gpu+optimized"
+    """The value of the `x-compute-type` header"""
+    aip_predict_route: Annotated[str, Field(pattern="^/")] | None = None
+    """Another path for /vertex"""
+    aip_health_route: Annotated[str, Field(pattern="^/")] | None = None
+    """Another path for /health"""
     max_concurrent_requests: PositiveInt = 128
     """Interactive sequences that may be queued or running for each live worker; more get a 429"""
     max_client_batch_size: PositiveInt = 128
@@ -119,7 +156,9 @@ class ApiSettings(Settings):
 
     @model_validator(mode="after")
     def _leave_room_for_output(self) -> Self:
-        if self.max_input_tokens and self.max_total_tokens and self.max_input_tokens >= self.max_total_tokens:
+        if self.max_input_tokens and self.max_input_length:
+            raise ValueError("--max-input-length is the old name of --max-input-tokens: give only one")
+        if self.max_total_tokens and (self.max_input_tokens or self.max_input_length or 0) >= self.max_total_tokens:
             raise ValueError("--max-input-tokens must be less than --max-total-tokens")
         return self
 
@@ -145,12 +184,22 @@ class WorkerSettings(Settings):
     """The tokens that a worker's KV cache holds. Unset: sized from free memory"""
     cache_memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
     """The share of free memory for the KV cache, divided among the workers of `serve`. Unset: 0.25, or 0.8 on a GPU"""
+    cuda_memory_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The share of a GPU's memory that counts as ours"""
+    prefix_caching: bool = True
+    """Reuse the keys and values of prompts that start alike"""
+    disable_custom_kernels: bool = False
+    """The same as --kernels reference"""
+    weights_cache_override: Path | None = None
+    """A folder that already holds the model's weight files"""
 
     @model_validator(mode="after")
     def _hold_one_sequence(self) -> Self:
         cache = self.max_batch_total_tokens
         if cache and cache < (self.max_total_tokens or 2):
             raise ValueError("--max-batch-total-tokens must be at least --max-total-tokens")
+        if cache and cache < (self.max_batch_prefill_tokens or 0):
+            raise ValueError("--max-batch-total-tokens must be at least --max-batch-prefill-tokens")
         return self
 
     def cache_share(self, on_cpu: bool) -> float:
@@ -169,3 +218,9 @@ class ServeSettings(WorkerSettings, ApiSettings):
     """Worker processes for each model"""
     data_dir: Path = Field(default_factory=_default_data_dir)
     """Where the private Redis keeps its files. Unset: ~/.local/share/tokenmill"""
+    ngrok: bool = False
+    """Open a public tunnel to the API. Needs the `ngrok` extra"""
+    ngrok_authtoken: str | None = None
+    """Its token"""
+    ngrok_edge: str | None = None
+    """The edge to attach it to. Unset: an address that ngrok chooses"""

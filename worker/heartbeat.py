@@ -1,6 +1,7 @@
 """Tells the pool that this worker is alive, for as long as that is true of its engine."""
 
 import asyncio
+import logging
 import os
 import time
 from collections import deque
@@ -14,6 +15,9 @@ from worker.loading import Loaded
 from worker.loop import Loop
 
 INTERVAL_S = LEASE_S / 6
+STUCK_S = 60.0
+
+log = logging.getLogger(__name__)
 
 
 class Heartbeat:
@@ -26,12 +30,17 @@ class Heartbeat:
 
     async def run(self) -> NoReturn:
         last_progress: object = None
+        beats_missed = 0
         while True:
             await asyncio.sleep(INTERVAL_S)
             # A slow step gets on, kernel by kernel. A stuck one does not, and loses its sequences.
             progress = self._loaded.kernels.progress()
             if progress != last_progress or not self._loop.stepping:
+                beats_missed = 0
                 await self.beat()
+            elif (beats_missed := beats_missed + 1) * INTERVAL_S > STUCK_S:
+                log.error("The engine has been stuck for %g s, so this worker exits to be restarted", STUCK_S)
+                os._exit(1)  # its thread cannot be stopped or joined
             last_progress = progress
 
     async def beat(self) -> None:
@@ -42,6 +51,7 @@ class Heartbeat:
                     f"the pool's live workers run in {dtype}, and this one in {self._loaded.dtype}: "
                     f"start it with --dtype {dtype}, or stop them first"
                 )
+            await self._queue.add_metrics(self._loop.telemetry.tally.take())
         self._loop.look_for_work()  # nobody is woken when a lease lapses
 
     def _status(self) -> WorkerStatus:

@@ -1,7 +1,7 @@
 """Keeps Redis up to date with the sequences that this worker holds, while the engine runs on."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NoReturn
 
 from common.generation import Token
@@ -20,7 +20,7 @@ class Ledger:
         self._changed = asyncio.Event()
         self._storing = asyncio.Lock()
 
-    def record(self, outcomes: dict[str, Token | Failure]) -> None:
+    def record(self, outcomes: Mapping[str, Token | Failure]) -> None:
         for id_, outcome in outcomes.items():
             if claim := self.claims.get(id_):
                 if isinstance(outcome, Failure):

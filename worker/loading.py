@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 from common.checkpoint import Checkpoint, reading
-from common.errors import StartupError
+from common.errors import StartupError, first_line
 from common.pretrained import load_config, load_tokenizer, max_total_tokens
 from common.resources import free_memory_bytes, usable_cores
 from common.settings import WorkerSettings
 from worker.engine.detokenizer import Vocabulary
 from worker.engine.engine import Engine
+from worker.engine.grammar import Grammars
 from worker.kernels.batch import Chunk
 from worker.kernels.choice import choose_device, choose_kernels
 from worker.kernels.interface import Kernels
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Loaded:
     engine: Engine
+    grammars: Grammars | None
     kernels: Kernels
     model_id: str
     dtype: str
@@ -42,23 +44,30 @@ def load(checkpoint: Checkpoint, settings: WorkerSettings) -> Loaded:
     spec, device = describe(config), choose_device(settings.device)
     context = max_total_tokens(config, settings.max_total_tokens)
     vocabulary = load_vocabulary(checkpoint, config)
-    weights = Weights(checkpoint.fetch_weights())
+    weights = Weights(checkpoint.fetch_weights(settings.weights_cache_override))
     dtype = getattr(torch, settings.dtype) if settings.dtype else stored_dtype(spec, weights)
     dtype_name = str(dtype).removeprefix("torch.")
 
-    kernels = choose_kernels(settings.kernels, device, dtype, settings.threads or usable_cores())
+    kernels = choose_kernels(
+        "reference" if settings.disable_custom_kernels else settings.kernels,
+        device,
+        dtype,
+        settings.threads or usable_cores(),
+    )
     log.info("Loading %s in %s on %s, with the %s kernels", checkpoint.model_id, dtype_name, device, kernels.name)
     parameters = load_parameters(spec, weights, kernels, dtype)
     capacity = _capacity(settings, spec, kernels, context)
     model = Decoder(spec, parameters, kernels, capacity)
     model.forward([Chunk([0], start=0, pages=[0])])  # compiles now, so that no request waits for it
+    grammars = None if settings.disable_grammar_support else _grammars(vocabulary, spec)
     log.info(
         "Loaded in %.1f s. The KV cache holds %d tokens, and a sequence up to %d",
         time.monotonic() - started,
         capacity.num_pages * capacity.page_size,
         capacity.max_length,
     )
-    return Loaded(Engine(model, vocabulary), kernels, checkpoint.model_id, dtype_name)
+    engine = Engine(model, vocabulary, share_prefixes=settings.prefix_caching)
+    return Loaded(engine, grammars, kernels, checkpoint.model_id, dtype_name)
 
 
 def load_vocabulary(checkpoint: Checkpoint, config: Any) -> Vocabulary:
@@ -74,10 +83,20 @@ def load_vocabulary(checkpoint: Checkpoint, config: Any) -> Vocabulary:
     )
 
 
+def _grammars(vocabulary: Vocabulary, spec: Spec) -> Grammars | None:
+    try:
+        return Grammars(vocabulary, spec.vocab_size)
+    except ValueError as error:
+        log.warning("Grammars and tools will fail, since llguidance cannot use this tokenizer: %s", first_line(error))
+        return None
+
+
 def _capacity(settings: WorkerSettings, spec: Spec, kernels: Kernels, context: int) -> Capacity:
     on_cpu, page_size = kernels.device.type == "cpu", kernels.page_size
     free = torch.cuda.mem_get_info(kernels.device)[0] if kernels.device.type == "cuda" else free_memory_bytes()
-    free_pages = free // page_bytes(spec, kernels)
+    if kernels.device.type == "cuda":
+        free -= int((1 - settings.cuda_memory_fraction) * torch.cuda.mem_get_info(kernels.device)[1])
+    free_pages = max(0, free) // page_bytes(spec, kernels)
     if cache_tokens := settings.max_batch_total_tokens:
         if cache_tokens > free_pages * page_size:
             raise StartupError(

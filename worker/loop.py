@@ -9,11 +9,15 @@ from common.generation import Room
 from common.queue.claims import Claim, Claims
 from common.queue.connection import Outages
 from common.queue.messages import Lane
-from worker.engine.engine import Engine
+from worker.engine.engine import Engine, Failure
+from worker.engine.grammar import Grammars
 from worker.engine.sequence import Priority
+from worker.intake import Intake, priority_of
 from worker.ledger import Ledger
+from worker.telemetry import Telemetry
 
 STARVATION_S = 10.0  # when background work has stood still for this long, one sequence of it is promoted
+MAX_COMPILING = 2  # the scheduler does not know of these, so its room is that much too large
 NO_ROOM = Room(0, 0, 0)
 
 
@@ -29,8 +33,9 @@ class Loop:
     Nothing but `run` changes the engine, and only between steps, so it needs no lock.
     """
 
-    def __init__(self, engine: Engine, queue: Claims, outages: Outages) -> None:
+    def __init__(self, engine: Engine, grammars: Grammars | None, queue: Claims, outages: Outages) -> None:
         self.ledger = Ledger(queue, outages, self._on_over)
+        self.telemetry = Telemetry()
         self.stepping = False
         self.accepting = True
         self.num_tokens = 0
@@ -40,6 +45,7 @@ class Loop:
         self._outages = outages
         self._compute = ThreadPoolExecutor(1, thread_name_prefix="engine")
         self._wake = asyncio.Event()
+        self._intake = Intake(engine, grammars, self._wake.set)
         self._over: list[Claim] = []
         self._phase = Phase.SERVING
         self._work_may_wait = True
@@ -66,6 +72,8 @@ class Loop:
             with self._outages.tolerated():
                 await (self._take_work() if self._phase is Phase.SERVING else self._release(Lane.BACKGROUND))
             self._drop_what_is_over()
+            if failures := dict(self._intake.admit()):
+                self.ledger.record(failures)
             await (self._step() if len(self._engine) else self._wake.wait())
         with self._outages.tolerated():
             await self._release(*Lane)
@@ -78,17 +86,24 @@ class Loop:
         if self._scheduler.num_background_tokens > num_background_tokens:
             self._background_moved_at = time.monotonic()
 
-        cleared = [claim for id_ in outcomes if (claim := self.ledger.claims.get(id_)) and claim.on_trial]
+        began = time.perf_counter()
+        claims = [claim for id_ in outcomes if (claim := self.ledger.claims.get(id_))]
         self.ledger.record(outcomes)
-        for claim in cleared:
+        for claim in claims:
+            self.telemetry.advanced(claim, outcomes[claim.id])
+        if report := self._engine.last_step:
+            failed = any(isinstance(outcome, Failure) for outcome in outcomes.values())
+            self.telemetry.stepped(report, failed=failed, delivery_s=time.perf_counter() - began)
+
+        for claim in [claim for claim in claims if claim.on_trial]:
             claim.on_trial = False
-            self._engine.reprioritize(claim.id, _priority(claim))
+            self._engine.reprioritize(claim.id, priority_of(claim))
             # Redis must know before a neighbour runs, or the neighbour's crash would be this one's strike.
             with self._outages.tolerated():
                 await self.ledger.store()
 
     async def _take_work(self) -> None:
-        if not self._work_may_wait:
+        if not self._work_may_wait or len(self._intake) >= MAX_COMPILING:
             return
         interactive, background = self._scheduler.room(Priority.INTERACTIVE), self._scheduler.room(Priority.BACKGROUND)
         self.accepting = interactive.sequences > 0 and interactive.cache_tokens > 0
@@ -107,6 +122,7 @@ class Loop:
     async def _relieve_background(self) -> None:
         if not self._background():
             await self._claim(NO_ROOM, Room(1, 1, self._scheduler.capacity.max_length))
+            self.ledger.record(dict(self._intake.admit()))
         for id_ in self._background()[:1]:
             self._engine.reprioritize(id_, Priority.INTERACTIVE)
         self._wake.set()
@@ -116,10 +132,10 @@ class Loop:
         claims, more = await self._queue.claim(interactive, background)
         self._drop_what_is_over()
         for claim in claims:
-            self._engine.remove(claim.id)  # our own lease may have lapsed
+            self._intake.remove(claim.id)  # our own lease may have lapsed
             self.ledger.claims[claim.id] = claim
-            if failure := self._engine.add(claim.id, claim.request, claim.inherited, _priority(claim)):
-                self.ledger.record({claim.id: failure})
+            self.telemetry.claimed(claim)
+            self._intake.put(claim)
         return more
 
     async def _release(self, *lanes: Lane) -> None:
@@ -132,14 +148,9 @@ class Loop:
 
     def _on_over(self, claim: Claim) -> None:
         self._over.append(claim)
+        self.telemetry.over(claim)
         self._wake.set()
 
     def _drop_what_is_over(self) -> None:
         while self._over:
-            self._engine.remove(self._over.pop().id)
-
-
-def _priority(claim: Claim) -> Priority:
-    if claim.on_trial:
-        return Priority.ALONE
-    return Priority.BACKGROUND if claim.lane is Lane.BACKGROUND else Priority.INTERACTIVE
+            self._intake.remove(self._over.pop().id)

@@ -18,6 +18,7 @@ from common.queue.keys import Key, pool_id
 from common.queue.subscriber import Subscriber
 from common.resources import spare_the_collector
 from common.settings import WorkerSettings
+from common.tracing import export_traces
 from worker.heartbeat import Heartbeat
 from worker.loading import Loaded, load
 from worker.loop import Loop
@@ -28,6 +29,8 @@ log = logging.getLogger(__name__)
 def run_worker(settings: WorkerSettings) -> None:
     if len(settings.models) > 1:
         raise StartupError("a worker serves one model: give --model-id once, and start a worker for each")
+    if settings.otlp_endpoint:
+        export_traces(settings.otlp_endpoint, settings.otlp_service_name)
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         redis = runner.run(connect(settings.redis_url))
         checkpoint = Checkpoint.find(*settings.models[0])
@@ -40,7 +43,7 @@ async def serve(loaded: Loaded, redis: Redis, pool: str, grace_s: float) -> None
     """Until SIGTERM or SIGINT, and then until the running requests have ended or been handed over."""
     queue = Claims(redis, pool, f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}")
     outages = Outages()
-    loop = Loop(loaded.engine, queue, outages)
+    loop = Loop(loaded.engine, loaded.grammars, queue, outages)
     heartbeat = Heartbeat(loop, loaded, queue, outages)
     subscriber = Subscriber(redis, outages)
     subscriber.subscribe(queue.key(Key.WAKE), loop)

@@ -21,6 +21,7 @@ MAX_STOP_CHARACTERS = 1024
 Count = Annotated[int, Field(ge=0, lt=2**32)]
 PositiveCount = Annotated[int, Field(ge=1, lt=2**32)]
 Positive = Annotated[float, Field(gt=0)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -49,6 +50,7 @@ class Dialect(Struct, frozen=True, tag_field="dialect"):
 class Order(NamedTuple):
     requests: list[Request]
     dialect: Dialect
+    characters: int  # of its prompts
 
 
 class Fields(BaseModel):
@@ -64,11 +66,16 @@ class Fields(BaseModel):
     def _prepare(cls, data: object) -> object:
         if not isinstance(data, dict):
             return data
-        given = {name: value for name, value in data.items() if value is not None}
+        given = {name: _whole(value) for name, value in data.items() if value is not None}
         for name, harmless in cls.unsupported.items():
             if name in given and given[name] not in harmless:
                 raise ValueError(f"`{name}` is not supported")
         return given
+
+
+def _whole(value: object) -> object:
+    """JSON does not tell 4.0 from 4, and pandas writes the first."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
 class Body(Fields, ABC):
@@ -84,6 +91,11 @@ class Body(Fields, ABC):
 
 def draw_seed(seed: int | None) -> int:
     return secrets.randbelow(SEEDS) if seed is None else seed % SEEDS
+
+
+def nth_seed(seed: int, index: int) -> int:
+    """That of a job's sequence. The stride is odd and large, which keeps jobs with nearby seeds apart."""
+    return (seed + index * 0x9E3779B97F4A7C15) % SEEDS
 
 
 def check_stops(stops: Sequence[str], model: Model) -> tuple[str, ...]:

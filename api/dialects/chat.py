@@ -1,62 +1,14 @@
-"""OpenAI's chat completions."""
+"""OpenAI's chat completions: the reply."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field
-
-from api.dialects.base import Count, Fields, Json, Order, PositiveCount, check_alternatives
-from api.dialects.openai import OpenAi, OpenAiBody
-from api.model import Model
-from common.generation import Alternative, Token
-
-
-class TextPart(Fields):
-    unsupported: ClassVar = {"image_url": ()}
-
-    type: Literal["text"]
-    text: str
-
-
-def _as_parts(content: Any) -> Any:
-    if not isinstance(content, str | list):
-        raise ValueError("should be a string or a list of parts")
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
-class Message(Fields):
-    role: str
-    content: Annotated[list[TextPart], BeforeValidator(_as_parts, json_schema_input_type=str | list[TextPart])] = Field(
-        default_factory=list
-    )
-    name: str | None = None
-    tool_calls: list[Json] | None = None
-    tool_call_id: str | None = None
-
-    def for_template(self) -> Json:
-        return self.model_dump(exclude_none=True) | {"content": "".join(part.text for part in self.content)}
-
-
-class ChatBody(OpenAiBody):
-    unsupported: ClassVar = OpenAiBody.unsupported | {
-        "response_format": ({"type": "text"},),
-        "tool_choice": ("auto", "none"),
-        "tools": ([],),
-    }
-
-    messages: Annotated[list[Message], Field(min_length=1)]
-    max_tokens: PositiveCount | None = Field(
-        default=None, validation_alias=AliasChoices("max_completion_tokens", "max_tokens")
-    )
-    logprobs: bool = False
-    top_logprobs: Count = 0
-
-    def translate(self, model: Model) -> Order:
-        wanted = check_alternatives(self.top_logprobs, model, "top_logprobs")
-        self._check_size(1, model)
-        text = model.render_chat([message.for_template() for message in self.messages])
-        prompt = model.encode(text, add_special_tokens=False)  # the template has put them in
-        return self._order(model, Chat, "messages", [prompt], wanted if self.logprobs else None)
+from api.chat.parser import Kind, Part, Thinking, TurnParser
+from api.chat.syntax import END_THINK, THINK, CallSyntax
+from api.dialects.base import Json
+from api.dialects.holdback import HoldBack
+from api.dialects.openai import OpenAi, finish_reason
+from common.generation import Alternative, FinishReason, Token
+from common.queue.keys import digest
 
 
 class Chat(OpenAi, frozen=True, tag="chat"):
@@ -64,14 +16,69 @@ class Chat(OpenAi, frozen=True, tag="chat"):
     object_name = "chat.completion"
     chunk_name = "chat.completion.chunk"
 
-    def content(self, text: str, *, streamed: bool) -> Json:
-        return {"delta" if streamed else "message": {"role": "assistant", "content": text}}
+    thinking: Thinking
+    syntax: CallSyntax | None  # if it may call tools
 
-    def logprobs_of(self, tokens: Sequence[Token], text_offset: int) -> Json:
+    def writer(self, job_id: str, index: int) -> "ChatWriter":
+        return ChatWriter(self, job_id, index)
+
+    def text(self, tokens: Sequence[Token]) -> str:
+        return "".join(part.text for part in self.writer("", 0).parse(tokens) if part.kind is Kind.CONTENT)
+
+
+class ChatWriter:
+    def __init__(self, dialect: Chat, job_id: str, index: int) -> None:
+        self._dialect = dialect
+        self._job_id = job_id
+        self._index = index
+        self._parser = TurnParser(dialect.thinking, dialect.syntax)
+        self._num_calls = 0
+        markers = [THINK, END_THINK] if dialect.thinking is not Thinking.NEVER else []
+        if syntax := dialect.syntax:
+            markers += syntax.opener, syntax.before_name, syntax.before_arguments, syntax.after
+        self._hold_back = HoldBack(dialect.stop, markers)
+
+    def parse(self, tokens: Sequence[Token]) -> list[Part]:
+        return self._parser.push("".join(map(self._hold_back.push, tokens)), last=bool(tokens and tokens[-1].finish))
+
+    def write(self, tokens: Sequence[Token], *, streamed: bool) -> Json:
+        message: Json = {"role": "assistant", "content": ""}
+        for kind, text in self.parse(tokens):
+            if kind in (Kind.CONTENT, Kind.REASONING):
+                message[kind.value] = message.get(kind, "") + text
+            else:
+                self._add_to_calls(message.setdefault("tool_calls", []), kind, text, streamed)
+        if self._num_calls and not message["content"]:
+            message["content"] = None
+        finish = tokens[-1].finish
+        called = self._num_calls and finish and finish.reason is FinishReason.EOS
         return {
-            "content": [_logprob(token) | {"top_logprobs": [*map(_logprob, token.alternatives)]} for token in tokens]
+            "index": self._index,
+            "delta" if streamed else "message": message,
+            "logprobs": {"content": [_with_alternatives(token) for token in tokens]}
+            if self._dialect.logprobs
+            else None,
+            "finish_reason": "tool_calls" if called else finish_reason(finish),
         }
+
+    def _add_to_calls(self, calls: list[Json], kind: Kind, text: str, streamed: bool) -> None:
+        """A streamed call opens with its id and name; later pieces have only its index and more of the arguments."""
+        if kind is Kind.NAME:
+            self._num_calls += 1
+            # Mistral's template takes only ids of nine letters and digits.
+            call_id = digest(f"{self._job_id} {self._index} {self._num_calls}")[:9]
+            calls.append({"id": call_id, "type": "function", "function": {"name": text, "arguments": ""}})
+        elif calls:
+            calls[-1]["function"]["arguments"] += text
+        else:
+            calls.append({"function": {"arguments": text}})
+        if streamed:
+            calls[-1]["index"] = self._num_calls - 1
+
+
+def _with_alternatives(token: Token) -> Json:
+    return _logprob(token) | {"top_logprobs": [*map(_logprob, token.alternatives)]}
 
 
 def _logprob(token: Token | Alternative) -> Json:
-    return {"token": token.text, "logprob": token.logprob, "bytes": list(token.text.encode())}
+    return {"token": token.text, "logprob": token.logprob, "bytes": list(token.raw or token.text.encode())}

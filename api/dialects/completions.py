@@ -1,15 +1,18 @@
 """OpenAI's completions."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Annotated, Any, ClassVar
 
-from pydantic import Field, PlainValidator
+from pydantic import ConfigDict, PlainValidator
 
 from api.dialects.base import Count, Json, Order, check_alternatives
-from api.dialects.openai import OpenAi, OpenAiBody
+from api.dialects.holdback import HoldBack
+from api.dialects.openai import OpenAi, OpenAiBody, finish_reason
+from api.errors import ApiError, invalid
+from api.grammars import Format, checked
 from api.model import Model
-from common.generation import Token
+from common.errors import ErrorType
+from common.generation import PromptToken, Token
 
 Prompt = str | list[int]
 
@@ -25,33 +28,100 @@ def _prompt_list(value: Any) -> list[Prompt]:
 
 
 class CompletionBody(OpenAiBody):
-    unsupported: ClassVar = OpenAiBody.unsupported | {"best_of": (1,), "echo": (False,), "suffix": ()}
+    model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Once upon a time", "max_tokens": 20}]})
+    unsupported: ClassVar = {"best_of": (1,)}
 
     prompt: Annotated[list[Prompt], PlainValidator(_prompt_list, json_schema_input_type=Prompt | list[Prompt])]
-    logprobs: Count | None = Field(default=None, description="How many alternatives to give with each logprob")
+    max_tokens: Count | None = None
+    """Unset: until the model ends its text or the context is full. 0, with `echo`, only scores the prompt"""
+    logprobs: Count | None = None
+    """How many alternatives to give with each logprob"""
+    echo: bool = False
+    response_format: Format | None = None
+    suffix: str | None = None
+    """Refused"""
 
     def translate(self, model: Model) -> Order:
-        wanted = None if self.logprobs is None else check_alternatives(self.logprobs, model, "logprobs")
+        if self.suffix is not None:
+            raise ApiError(ErrorType.SUFFIX, "`suffix` is not supported: put all the text in `prompt`")
+        if self.max_tokens == 0 and not self.echo:
+            raise invalid("`max_tokens` may be 0 only with `echo`")
         self._check_size(len(self.prompt), model)
-        prompts = [model.encode(prompt) if isinstance(prompt, str) else prompt for prompt in self.prompt]
-        return self._order(model, Completion, "prompt", prompts, wanted)
+        texts = [prompt for prompt in self.prompt if isinstance(prompt, str)]
+        encoded = iter(model.encode_all(texts))
+        prompts = [next(encoded) if isinstance(prompt, str) else prompt for prompt in self.prompt]
+        rule = self.response_format and self.response_format.rule("response_format")
+        requests = self._requests(
+            model,
+            "prompt",
+            prompts,
+            num_alternatives=check_alternatives(self.logprobs or 0, model, "logprobs"),
+            score_prompt=self.echo and self.logprobs is not None,
+            grammar=checked(f"start: {rule}", model, "response_format") if rule else None,
+        )
+        dialect = Completion(
+            **self._shared_fields(model, requests),
+            logprobs=self.logprobs is not None,
+            echoes=[text if isinstance(text, str) else model.decode(text) for text in self.prompt if self.echo],
+            mute=self.max_tokens == 0,
+        )
+        return Order(requests, dialect, sum(map(len, texts)))
 
 
 class Completion(OpenAi, frozen=True, tag="completion"):
     id_prefix = "cmpl"
     object_name = chunk_name = "text_completion"
 
-    def content(self, text: str, *, streamed: bool) -> Json:
-        return {"text": text}
+    echoes: list[str]  # empty, or one for each prompt
+    mute: bool  # no output was wanted: its one token only carries the prompt's scores
 
-    def logprobs_of(self, tokens: Sequence[Token], text_offset: int) -> Json:
-        lengths = (0 if token.special else len(token.text) for token in tokens[:-1])
+    def writer(self, job_id: str, index: int) -> "CompletionWriter":
+        return CompletionWriter(self, index)
+
+    def num_generated(self, last: Token) -> int:
+        return 0 if self.mute else last.position + 1
+
+    def text(self, tokens: Sequence[Token]) -> str:
+        return "" if self.mute else "".join(map(HoldBack(self.stop).push, tokens))
+
+
+class CompletionWriter:
+    def __init__(self, dialect: Completion, index: int) -> None:
+        self._dialect = dialect
+        self._index = index
+        self._hold_back = HoldBack(dialect.stop)
+        self._text_offset = 0
+
+    def write(self, tokens: Sequence[Token], *, streamed: bool) -> Json:
+        dialect, first = self._dialect, tokens[0]
+        echo = (
+            dialect.echoes[self._index // dialect.choices_per_prompt] if dialect.echoes and not first.position else ""
+        )
+        shown = () if dialect.mute else tokens
+        return {
+            "index": self._index,
+            "text": echo + "".join(map(self._hold_back.push, shown)),
+            "logprobs": self._logprobs([*first.prompt, *shown]) if dialect.logprobs else None,
+            "finish_reason": "length" if dialect.mute else finish_reason(tokens[-1].finish),
+        }
+
+    def _logprobs(self, tokens: list[Token | PromptToken]) -> Json:
+        offsets = []
+        for token in tokens:
+            offsets.append(self._text_offset)
+            self._text_offset += 0 if token.special else len(token.text)
         return {
             "tokens": [token.text for token in tokens],
             "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [
-                {other.text: other.logprob for other in reversed(token.alternatives)} | {token.text: token.logprob}
-                for token in tokens
-            ],
-            "text_offset": list(accumulate(lengths, initial=text_offset)),
+            "top_logprobs": [None if token.logprob is None else _top_logprobs(token) for token in tokens],
+            "text_offset": offsets,
         }
+
+
+def _top_logprobs(token: Token | PromptToken) -> Json:
+    """The token itself is always among them. One that is part of a character is named by its bytes, as OpenAI does."""
+    top: Json = {}
+    for other in token.alternatives:
+        name = "bytes:" + "".join(f"\\x{byte:02x}" for byte in other.raw) if other.raw else other.text
+        top.setdefault(token.text if other.id == token.id else name, other.logprob)
+    return {token.text: token.logprob} | top if token.text not in top else top

@@ -8,23 +8,25 @@ from common.generation import Token
 class HoldBack:
     """Withholds text for as long as it could be the start of a stop string."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], markers: Sequence[str] = ()) -> None:
+        """Special tokens are left out, unless they are part of one of the `markers`."""
+        self._markers = " ".join(markers)
         self._stops = stops
         self._held = ""
 
     def push(self, token: Token) -> str:
         """The text that is now safe to show."""
-        text = self._held if token.special else self._held + token.text
+        text = self._held if token.special and token.text not in self._markers else self._held + token.text
         if token.finish:  # the worker has cut the text off just after the stop string
             return text.removesuffix(token.finish.stop or "")
         if not self._stops:
             return text
-        safe = min(_first_possible_start(text, stop) for stop in self._stops)
+        safe = min(first_possible_start(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
 
 
-def _first_possible_start(text: str, stop: str) -> int:
+def first_possible_start(text: str, stop: str) -> int:
     start = text.find(stop[0])
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

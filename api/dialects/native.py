@@ -1,9 +1,11 @@
 """TGI's own format."""
 
 from collections.abc import Iterator, Sequence
-from typing import Annotated, ClassVar
+from dataclasses import replace
+from statistics import fmean
+from typing import Annotated
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from api.dialects.base import (
     SEEDS,
@@ -14,29 +16,23 @@ from api.dialects.base import (
     Json,
     Order,
     Payload,
+    Penalty,
     Positive,
     PositiveCount,
     Share,
     check_alternatives,
     check_stops,
     draw_seed,
+    nth_seed,
 )
 from api.errors import ApiError, invalid
+from api.grammars import Format, checked
 from api.model import Model
 from common.generation import Alternative, Request, Sampling, Token
+from common.settings import ApiSettings
 
 
 class Parameters(Fields):
-    unsupported: ClassVar = {
-        "adapter_id": (),
-        "best_of": (0, 1),
-        "decoder_input_details": (False,),
-        "frequency_penalty": (0,),
-        "grammar": (),
-        "typical_p": (1,),
-        "watermark": (False,),
-    }
-
     max_new_tokens: PositiveCount | None = None
     """Unset: until the model ends its text or the context is full"""
     do_sample: bool = False
@@ -55,9 +51,26 @@ class Parameters(Fields):
     return_full_text: bool | None = None
     details: bool = False
     top_n_tokens: Count = 0
+    typical_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    frequency_penalty: Penalty = 0.0
+    watermark: bool = False
+    best_of: Count = 1
+    """Sample this many, and answer with the one whose mean logprob is highest"""
+    decoder_input_details: bool = False
+    """`details`, with the prompt's logprobs"""
+    grammar: Format | None = None
+    adapter_id: str | None = None
+    """Refused, since no adapters are served"""
 
-    def sampling(self) -> Sampling:
-        samples = self.do_sample or self.temperature != 1 or self.top_k or self.top_p < 1 or self.min_p
+    def sampling(self, settings: ApiSettings) -> Sampling:
+        samples = (
+            self.do_sample or self.temperature != 1 or self.top_k or self.min_p or min(self.top_p, self.typical_p) < 1
+        )
+        if self.best_of > 1:
+            if self.best_of > settings.max_best_of:
+                raise invalid(f"`best_of` must be <= {settings.max_best_of}. Given: {self.best_of}")
+            if self.seed is not None or not (samples or "temperature" in self.model_fields_set):
+                raise invalid("`best_of` above 1 needs sampling, and no `seed`")
         return Sampling(
             temperature=self.temperature if samples else 0.0,
             top_k=self.top_k or 0,
@@ -65,10 +78,17 @@ class Parameters(Fields):
             min_p=self.min_p,
             repetition_penalty=self.repetition_penalty,
             seed=draw_seed(self.seed),
+            typical_p=self.typical_p,
+            frequency_penalty=self.frequency_penalty,
+            watermark=(settings.watermark_gamma, settings.watermark_delta) if self.watermark else None,
         )
 
 
 class GenerateBody(Body):
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"inputs": "Once upon a time", "parameters": {"max_new_tokens": 20}}]}
+    )
+
     inputs: str
     parameters: Parameters = Parameters(do_sample=True)
     """Left out, the text is sampled; empty, it is greedy"""
@@ -76,9 +96,15 @@ class GenerateBody(Body):
     def translate(self, model: Model) -> Order:
         return self._order(model, full_text=bool(self.parameters.return_full_text), in_list=False)
 
+    def check_streamable(self) -> None:
+        if self.parameters.best_of > 1 or self.parameters.decoder_input_details:
+            raise invalid("`best_of` and `decoder_input_details` are not supported when streaming")
+
     def _order(self, model: Model, *, full_text: bool, in_list: bool) -> Order:
         parameters = self.parameters
-        prompt = model.encode(self.inputs)
+        if parameters.adapter_id is not None:
+            raise invalid("`adapter_id` is not one of the adapters served: there are none")
+        prompt, rule = model.encode(self.inputs), parameters.grammar and parameters.grammar.rule("grammar")
         if truncate := parameters.truncate:
             if truncate > model.max_input_tokens:
                 raise invalid(f"`truncate` must be <= {model.max_input_tokens}. Given: {truncate}")
@@ -86,19 +112,23 @@ class GenerateBody(Body):
         request = Request(
             prompt=prompt,
             max_new_tokens=model.output_budget(prompt, parameters.max_new_tokens, "inputs"),
-            sampling=parameters.sampling(),
+            sampling=parameters.sampling(model.settings),
             stop=check_stops(parameters.stop, model),
             ignore_eos=parameters.ignore_eos,
             num_alternatives=check_alternatives(parameters.top_n_tokens, model, "top_n_tokens"),
+            score_prompt=parameters.decoder_input_details,
+            grammar=checked(f"start: {rule}", model, "grammar") if rule else None,
         )
+        seeds = [nth_seed(request.sampling.seed, index) for index in range(max(1, parameters.best_of))]
         dialect = Native(
             prefix=self.inputs if full_text else "",
             input_length=len(prompt),
-            seed=request.sampling.seed if request.sampling.temperature else None,
-            details=parameters.details,
+            seeds=[seed if request.sampling.temperature else None for seed in seeds],
+            details=parameters.details or parameters.decoder_input_details,
             in_list=in_list,
         )
-        return Order([request], dialect)
+        requests = [replace(request, sampling=replace(request.sampling, seed=seed)) for seed in seeds]
+        return Order(requests, dialect, len(self.inputs))
 
 
 class CompatibleBody(GenerateBody):
@@ -107,6 +137,8 @@ class CompatibleBody(GenerateBody):
     stream: bool = False
 
     def translate(self, model: Model) -> Order:
+        if self.stream:
+            self.check_streamable()
         full_text = self.parameters.return_full_text
         if full_text is None:
             full_text = model.pipeline_tag in ("text-generation", None)
@@ -116,25 +148,42 @@ class CompatibleBody(GenerateBody):
 class Native(Dialect, frozen=True, tag="native"):
     prefix: str
     input_length: int
-    seed: int | None
+    seeds: list[int | None]  # one for each candidate
     details: bool
     in_list: bool
 
     def result(self, job_id: str, sequences: Sequence[Sequence[Token]]) -> Json | list[Json]:
-        (tokens,) = sequences
-        result: Json = {"generated_text": self.prefix + self.text(tokens)}
+        best, *others = sorted(
+            range(len(sequences)), key=lambda index: -fmean(token.logprob for token in sequences[index])
+        )
+        result: Json = {"generated_text": self.prefix + self.text(sequences[best])}
         if self.details:
-            result["details"] = self.summary(tokens[-1]) | {"prefill": [], "tokens": [*map(_token, tokens)]}
-            if tokens[0].alternatives:
-                result["details"]["top_tokens"] = [[*map(_token, token.alternatives)] for token in tokens]
+            result["details"] = self._details(best, sequences[best])
+            if others:
+                result["details"]["best_of_sequences"] = [
+                    {"generated_text": self.prefix + self.text(sequences[index])}
+                    | self._details(index, sequences[index])
+                    for index in others
+                ]
         return [result] if self.in_list else result
 
     def stream(self, job_id: str) -> "NativeStream":
         return NativeStream(self)
 
-    def summary(self, last: Token) -> Json:
+    def summary(self, sequence: int, last: Token) -> Json:
         assert last.finish
-        return {"finish_reason": last.finish.reason, "generated_tokens": last.position + 1, "seed": self.seed}
+        return {
+            "finish_reason": last.finish.reason,
+            "generated_tokens": last.position + 1,
+            "seed": self.seeds[sequence],
+        }
+
+    def _details(self, sequence: int, tokens: Sequence[Token]) -> Json:
+        prefill = [{"id": token.id, "text": token.alone, "logprob": token.logprob} for token in tokens[0].prompt]
+        details = self.summary(sequence, tokens[-1]) | {"prefill": prefill, "tokens": [*map(_token, tokens)]}
+        if tokens[0].alternatives:
+            details["top_tokens"] = [[*map(_token, token.alternatives)] for token in tokens]
+        return details
 
 
 class NativeStream:
@@ -143,6 +192,8 @@ class NativeStream:
         self._pieces = [dialect.prefix]
 
     def push(self, sequence: int, token: Token) -> Iterator[Payload]:
+        if sequence:  # a job with `best_of` is followed through its first candidate
+            return
         dialect = self._dialect
         self._pieces.append(dialect.text([token]))
         event: Json = {"index": token.position + 1, "token": _token(token), "generated_text": None, "details": None}
@@ -151,7 +202,7 @@ class NativeStream:
         if token.finish:
             event["generated_text"] = "".join(self._pieces)
             if dialect.details:
-                event["details"] = dialect.summary(token) | {"input_length": dialect.input_length}
+                event["details"] = dialect.summary(0, token) | {"input_length": dialect.input_length}
         yield event
 
     def fail(self, error: ApiError) -> Iterator[Payload]:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Protocol
 
 from pydantic import BeforeValidator, Field
 
@@ -13,27 +13,38 @@ from api.dialects.base import (
     Dialect,
     Fields,
     Json,
-    Order,
     Payload,
+    Penalty,
     Positive,
     PositiveCount,
     Share,
     check_stops,
     draw_seed,
+    nth_seed,
 )
-from api.dialects.holdback import HoldBack
 from api.errors import ApiError, invalid
 from api.model import Model
 from common import VERSION
+from common.errors import ErrorType
 from common.generation import Finish, FinishReason, Request, Sampling, Token
 
 DONE = "[DONE]"
-# Sequence i draws from seed + i * this. Being odd and large, it keeps jobs with nearby seeds apart.
-SEED_STRIDE = 0x9E3779B97F4A7C15
 
 
-def listed(value: Any) -> Any:
+def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
+
+
+def _no_list(value: Any) -> Any:
+    """TGI takes a list of floats here, and ignores it."""
+    if isinstance(value, list) and any(value):
+        raise ValueError("should be an object from token ids to biases")
+    return {} if isinstance(value, list) else value
+
+
+Stops = Annotated[list[str], BeforeValidator(_listed, json_schema_input_type=str | list[str])]
+TokenId = Annotated[str, Field(pattern="^[0-9]{1,9}$")]
+Biases = Annotated[dict[TokenId, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_no_list)]
 
 
 class StreamOptions(Fields):
@@ -41,8 +52,6 @@ class StreamOptions(Fields):
 
 
 class OpenAiBody(Body):
-    unsupported: ClassVar = {"frequency_penalty": (0,), "presence_penalty": (0,), "logit_bias": ({}, [])}
-
     max_tokens: PositiveCount | None = None
     """Unset: until the model ends its text or the context is full"""
     temperature: Annotated[float, Field(ge=0)] = 1.0
@@ -52,10 +61,11 @@ class OpenAiBody(Body):
     """0 and -1 turn it off"""
     min_p: Share = 0.0
     repetition_penalty: Positive = 1.0
+    frequency_penalty: Penalty = 0.0
+    presence_penalty: Penalty = 0.0
+    logit_bias: Biases = Field(default_factory=dict)
     seed: Annotated[int, Field(ge=-SEEDS // 2, lt=SEEDS)] | None = None
-    stop: Annotated[list[str], BeforeValidator(listed, json_schema_input_type=str | list[str])] = Field(
-        default_factory=list
-    )
+    stop: Stops = Field(default_factory=list)
     ignore_eos: bool = False
     n: PositiveCount = 1
     stream: bool = False
@@ -63,36 +73,52 @@ class OpenAiBody(Body):
 
     def _check_size(self, num_prompts: int, model: Model) -> None:
         if (size := num_prompts * self.n) > (limit := model.settings.max_client_batch_size):
-            raise invalid(f"`n` times the number of prompts must be <= {limit}. Given: {size}")
+            raise ApiError(ErrorType.BATCH_SIZE, f"`n` times the number of prompts must be <= {limit}. Given: {size}")
 
-    def _order(
-        self, model: Model, dialect: type["OpenAi"], field: str, prompts: list[list[int]], num_alternatives: int | None
-    ) -> Order:
-        """`field` is where the prompts came from. `num_alternatives` is None if no logprobs are wanted at all."""
-        stop = check_stops([stop for stop in self.stop if stop], model)
-        sampling = Sampling(self.temperature, max(self.top_k, 0), self.top_p, self.min_p, self.repetition_penalty)
-        seed = draw_seed(self.seed)
-        requests = [
+    def _requests(self, model: Model, field: str, prompts: list[list[int]], **options: Any) -> list[Request]:
+        """`field` is where the prompts came from, and `options` are further fields of each request."""
+        biases = {int(token_id): bias for token_id, bias in self.logit_bias.items()}
+        if max(biases, default=0) >= model.vocab_size:
+            raise invalid(f"`logit_bias` has a token id outside the model's vocabulary of {model.vocab_size}")
+        sampling = Sampling(
+            temperature=self.temperature,
+            top_k=max(self.top_k, 0),
+            top_p=self.top_p,
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty,
+            frequency_penalty=self.frequency_penalty,
+            presence_penalty=self.presence_penalty,
+            logit_bias=tuple(biases.items()),
+        )
+        stop, seed = check_stops([stop for stop in self.stop if stop], model), draw_seed(self.seed)
+        return [
             Request(
                 prompt=prompt,
-                max_new_tokens=model.output_budget(prompt, self.max_tokens, field),
-                sampling=replace(sampling, seed=(seed + index * SEED_STRIDE) % SEEDS),
+                max_new_tokens=model.output_budget(prompt, 1 if self.max_tokens == 0 else self.max_tokens, field),
+                sampling=replace(sampling, seed=nth_seed(seed, index)),
                 stop=stop,
                 ignore_eos=self.ignore_eos,
-                num_alternatives=num_alternatives or 0,
+                **options,
             )
             for index, prompt in enumerate(prompt for prompt in prompts for _ in range(self.n))
         ]
-        reply = dialect(
-            model=model.id,
-            created=int(time.time()),
-            prompt_lengths=[len(prompt) for prompt in prompts],
-            choices_per_prompt=self.n,
-            stop=stop,
-            logprobs=num_alternatives is not None,
-            include_usage=self.stream_options.include_usage,
-        )
-        return Order(requests, reply)
+
+    def _shared_fields(self, model: Model, requests: list[Request]) -> Json:
+        """Those of `OpenAi`."""
+        return {
+            "model": model.id,
+            "created": int(time.time()),
+            "prompt_lengths": [len(request.prompt) for request in requests[:: self.n]],
+            "choices_per_prompt": self.n,
+            "stop": requests[0].stop,
+            "include_usage": self.stream_options.include_usage,
+        }
+
+
+class Writer(Protocol):
+    """Words one choice. The whole is what all its tokens give at once, so a stream cannot differ from it."""
+
+    def write(self, tokens: Sequence[Token], *, streamed: bool) -> Json: ...
 
 
 class OpenAi(Dialect, frozen=True):
@@ -105,24 +131,17 @@ class OpenAi(Dialect, frozen=True):
     prompt_lengths: list[int]
     choices_per_prompt: int
     stop: tuple[str, ...]
-    logprobs: bool
     include_usage: bool
+    logprobs: bool
 
-    def content(self, text: str, *, streamed: bool) -> Json:
-        """The part of a choice that holds its text."""
+    def writer(self, job_id: str, index: int) -> Writer:
         raise AssertionError("each dialect has its own")
 
-    def logprobs_of(self, tokens: Sequence[Token], text_offset: int) -> Json:
-        raise AssertionError("each dialect has its own")
-
-    def text(self, tokens: Sequence[Token]) -> str:
-        return "".join(map(HoldBack(self.stop).push, tokens))
+    def num_generated(self, last: Token) -> int:
+        return last.position + 1
 
     def result(self, job_id: str, sequences: Sequence[Sequence[Token]]) -> Json:
-        choices = [
-            self.choice(index, self.content(self.text(tokens), streamed=False), tokens, text_offset=0)
-            for index, tokens in enumerate(sequences)
-        ]
+        choices = [self.writer(job_id, index).write(tokens, streamed=False) for index, tokens in enumerate(sequences)]
         usage = self.usage({index: tokens[-1] for index, tokens in enumerate(sequences)})
         return self.envelope(job_id, self.object_name) | {"choices": choices, "usage": usage}
 
@@ -135,19 +154,11 @@ class OpenAi(Dialect, frozen=True):
             "object": object_name,
             "created": self.created,
             "model": self.model,
-            "system_fingerprint": f"tokenmill-{VERSION}",
-        }
-
-    def choice(self, index: int, content: Json, tokens: Sequence[Token], text_offset: int) -> Json:
-        return {
-            "index": index,
-            **content,
-            "logprobs": self.logprobs_of(tokens, text_offset) if self.logprobs else None,
-            "finish_reason": _finish_reason(tokens[-1].finish),
+            "system_fingerprint": f"{VERSION}-{job_id.partition('-')[0]}",  # the pool: it changes with the weights
         }
 
     def usage(self, last_tokens: dict[int, Token]) -> Json:
-        prompt, completion = sum(self.prompt_lengths), sum(token.position + 1 for token in last_tokens.values())
+        prompt, completion = sum(self.prompt_lengths), sum(map(self.num_generated, last_tokens.values()))
         # A prompt counts once, however many choices it has.
         firsts = (token.finish for index, token in last_tokens.items() if index % self.choices_per_prompt == 0)
         return {
@@ -165,21 +176,16 @@ class OpenAiStream:
         num_sequences = len(dialect.prompt_lengths) * dialect.choices_per_prompt
         self._dialect = dialect
         self._envelope = dialect.envelope(job_id, dialect.chunk_name)
-        self._hold_backs = [HoldBack(dialect.stop) for _ in range(num_sequences)]
-        self._text_offsets = [0] * num_sequences
+        self._writers = [dialect.writer(job_id, index) for index in range(num_sequences)]
         self._last_tokens: dict[int, Token] = {}
 
     def push(self, sequence: int, token: Token) -> Iterator[Payload]:
-        dialect = self._dialect
-        content = dialect.content(self._hold_backs[sequence].push(token), streamed=True)
-        choice = dialect.choice(sequence, content, [token], self._text_offsets[sequence])
-        self._text_offsets[sequence] += 0 if token.special else len(token.text)
-        yield self._envelope | {"choices": [choice], "usage": None}
+        yield self._envelope | {"choices": [self._writers[sequence].write([token], streamed=True)], "usage": None}
         if token.finish:
             self._last_tokens[sequence] = token
-            if len(self._last_tokens) == len(self._hold_backs):
-                if dialect.include_usage:
-                    yield self._envelope | {"choices": [], "usage": dialect.usage(self._last_tokens)}
+            if len(self._last_tokens) == len(self._writers):
+                if self._dialect.include_usage:
+                    yield self._envelope | {"choices": [], "usage": self._dialect.usage(self._last_tokens)}
                 yield DONE
 
     def fail(self, error: ApiError) -> Iterator[Payload]:
@@ -187,7 +193,7 @@ class OpenAiStream:
         yield DONE
 
 
-def _finish_reason(finish: Finish | None) -> str | None:
+def finish_reason(finish: Finish | None) -> str | None:
     if finish is None:
         return None
     return "length" if finish.reason is FinishReason.LENGTH and finish.stop is None else "stop"

@@ -9,15 +9,18 @@ from pydantic import Field
 
 from api.body import JsonRoute
 from api.dialects.base import Fields, Json
-from api.errors import invalid, not_found
+from api.dialects.schemas import replies
+from api.errors import ApiError, invalid, not_found
 from api.replies import JsonResponse
 from api.routes.dependencies import ServiceDep
 from api.routes.pages import page
 from api.service import Service
 from api.tasks.batches import KEEP_S
+from common.errors import ErrorType
 from common.queue.batches import ID_PREFIX, Batch, BatchSpec, BatchStatus, Outcome
+from common.queue.files import StoreFull
 
-router = APIRouter(prefix="/v1/batches", route_class=JsonRoute, tags=["Batches"])
+router = APIRouter(prefix="/v1/batches", route_class=JsonRoute, tags=["Batches"], responses=replies())
 
 Label = Annotated[str, Field(max_length=512)]
 
@@ -36,7 +39,7 @@ async def create_batch(
 ) -> Response:
     batch_id = await service.first_id(idempotency_key, ID_PREFIX + secrets.token_hex(16), body.model_dump_json())
     if not await service.batches.get(batch_id):
-        if not await service.files.get(body.input_file_id):
+        if not (file := await service.files.get(body.input_file_id)):
             raise invalid("`input_file_id` is not the id of a stored file")
         now = int(time.time())
         expires_at = now + 3600 * int(body.completion_window.removesuffix("h"))
@@ -44,10 +47,15 @@ async def create_batch(
             **body.model_dump(),
             created_at=now,
             expires_at=expires_at,
-            model_id=service.model().id,
+            pools=service.pools,
             secret=secrets.token_hex(),
         )
-        await service.batches.create(batch_id, spec, KEEP_S)
+        try:
+            await service.batches.create(batch_id, spec, KEEP_S, file.bytes, service.settings.max_file_bytes)
+        except StoreFull:
+            raise ApiError(
+                ErrorType.OVERLOADED, "Files and batches fill --max-file-bytes: delete or cancel some"
+            ) from None
     return await get_batch(batch_id, service)
 
 

@@ -11,6 +11,7 @@ from fastapi.responses import StreamingResponse
 
 from api.body import UploadRoute
 from api.dialects.base import Json
+from api.dialects.schemas import replies
 from api.errors import invalid, not_found
 from api.replies import JsonResponse
 from api.routes.dependencies import ServiceDep
@@ -21,7 +22,7 @@ from common.queue.files import ID_PREFIX, File, StoreFull
 CHUNK_BYTES = 2**20
 MAX_AGE_S = 30 * 86_400
 
-router = APIRouter(prefix="/v1/files", route_class=UploadRoute, tags=["Batches"])
+router = APIRouter(prefix="/v1/files", route_class=UploadRoute, tags=["Batches"], responses=replies())
 
 
 @router.post("")

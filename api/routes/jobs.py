@@ -1,20 +1,24 @@
 """Jobs: submit now, and poll or stream later."""
 
 import asyncio
+import logging
 from contextlib import suppress
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Header, Query, Response
-from pydantic import Discriminator, Field, Tag
+from pydantic import Field
 
 from api.addresses import AddressRefused, check_url
 from api.body import JsonRoute
+from api.dialects import schemas
 from api.dialects.base import Fields
-from api.dialects.chat import ChatBody
+from api.dialects.chat_body import ChatBody
 from api.dialects.completions import CompletionBody
 from api.dialects.native import GenerateBody
+from api.dialects.schemas import replies
 from api.dialects.stored import decode_dialect
+from api.dialects.unions import by_prompt_field
 from api.errors import ApiError, invalid
 from api.feed import Feed
 from api.replies import Client, Exchange, JsonResponse
@@ -22,9 +26,11 @@ from api.results import describe
 from api.routes.dependencies import ServiceDep
 from common.queue.messages import Lane
 from common.settings import ApiSettings
+from common.tracing import context_of, traceparent_of, tracer
 
 MAX_WAIT_S = 3600
 
+log = logging.getLogger(__name__)
 router = APIRouter(route_class=JsonRoute, tags=["Jobs"])
 
 
@@ -46,28 +52,15 @@ class ChatJob(ChatBody, JobOptions):
     pass
 
 
-def _kind(body: Any) -> str | None:
-    kinds = [
-        field for field in ("inputs", "prompt", "messages") if isinstance(body, dict) and body.get(field) is not None
-    ]
-    return f"<{kinds[0]}>" if len(kinds) == 1 else None
+JobBody = Annotated[GenerateJob | ChatJob | CompletionJob, by_prompt_field(GenerateJob, ChatJob, CompletionJob)]
 
 
-JobBody = Annotated[
-    Annotated[GenerateJob, Tag("<inputs>")]
-    | Annotated[CompletionJob, Tag("<prompt>")]
-    | Annotated[ChatJob, Tag("<messages>")],
-    Discriminator(
-        _kind,
-        custom_error_type="job_kind",
-        custom_error_message="should have exactly one of `inputs`, `prompt` and `messages`",
-    ),
-]
-
-
-@router.post("/jobs", status_code=202)
+@router.post("/jobs", status_code=202, responses=replies(schemas.Job, status=202))
 async def submit_job(
-    body: JobBody, service: ServiceDep, idempotency_key: Annotated[str | None, Header()] = None
+    body: JobBody,
+    service: ServiceDep,
+    idempotency_key: Annotated[str | None, Header()] = None,
+    traceparent: Annotated[str | None, Header()] = None,
 ) -> Response:
     """A repeat with the same `Idempotency-Key` gets the first one's job."""
     if body.webhook_url is not None:
@@ -78,15 +71,20 @@ async def submit_job(
     if idempotency_key and jobs.id != service.pool_of(job.id).id and not await jobs.read(job_id):
         # The first try chose another revision's pool, but never got its job in.
         await service.directory.forget(idempotency_key)
-        return await submit_job(body, service, idempotency_key)
-    await service.enqueue(replace(job, id=job_id, webhook_url=body.webhook_url))
+        return await submit_job(body, service, idempotency_key, traceparent)
+    with tracer.start_span("submit_job", context_of(traceparent)) as span:
+        await service.enqueue(replace(job, id=job_id, webhook_url=body.webhook_url, traceparent=traceparent_of(span)))
+    service.tally.count("tokenmill_jobs_submitted_total", lane=job.lane)
+    log.info("submit_job succeeded", extra={"fields": {"job": job_id[:20], "lane": job.lane}})
     return JsonResponse(describe(job_id, await service.read(job_id)), 202, {"location": f"/jobs/{job_id}"})
 
 
-@router.get("/jobs/{job_id}")
+@router.get("/jobs/{job_id}", responses=replies(schemas.Job))
 async def get_job(job_id: str, service: ServiceDep, wait: Annotated[float, Query(ge=0, le=MAX_WAIT_S)] = 0) -> Response:
     """`wait` holds the reply until the job ends, or for that many seconds."""
     state = await service.read(job_id)
+    if state.watched:
+        await service.pool_of(job_id).watch([job_id])
     if state.status.is_final or not wait:
         return JsonResponse(describe(job_id, state))
 
@@ -98,19 +96,21 @@ async def get_job(job_id: str, service: ServiceDep, wait: Annotated[float, Query
     return Exchange(carry_out)
 
 
-@router.get("/jobs/{job_id}/stream")
+@router.get("/jobs/{job_id}/stream", response_class=Response, responses=replies(events=True))
 async def stream_job(job_id: str, service: ServiceDep, last_event_id: Annotated[int, Header(ge=0)] = 0) -> Response:
     """The events of the request's own format, from the start or after `Last-Event-ID`."""
     state = await service.read(job_id)
 
     async def carry_out(client: Client) -> None:
         async with service.follow(job_id, state) as feed:
-            await client.attend(client.send_stream(feed, decode_dialect(state.dialect), last_event_id))
+            await client.attend(
+                client.send_stream(feed, decode_dialect(state.dialect), {"x-job-id": job_id}, last_event_id)
+            )
 
     return Exchange(carry_out)
 
 
-@router.delete("/jobs/{job_id}")
+@router.delete("/jobs/{job_id}", responses=replies(schemas.Job))
 async def delete_job(job_id: str, service: ServiceDep) -> Response:
     """Cancels a job that has not ended, and erases one that has."""
     state = await service.read(job_id)

@@ -3,8 +3,9 @@
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from fastapi.responses import PlainTextResponse
 
+from api.dialects.schemas import replies
 from api.errors import ApiError
 from api.metrics import scrape
 from api.replies import JsonResponse
@@ -14,10 +15,10 @@ from common import VERSION
 from common.errors import ErrorType
 from common.queue.messages import WorkerStatus
 
-router = APIRouter(tags=["Status"])
+router = APIRouter(tags=["Status"], responses=replies())
 
 
-@router.get("/health")
+@router.get("/health", response_class=Response)
 @router.get("/ping", include_in_schema=False)
 @router.get("/", include_in_schema=False)
 @router.head("/health", include_in_schema=False)
@@ -29,7 +30,7 @@ async def health(service: ServiceDep) -> Response:
     raise ApiError(ErrorType.HEALTHCHECK, "unhealthy")
 
 
-@router.get("/live")
+@router.get("/live", response_class=Response)
 @router.head("/live", include_in_schema=False)
 async def live(service: ServiceDep) -> Response:
     """200 when the API reaches Redis, even with no worker."""
@@ -42,9 +43,9 @@ async def workers(service: ServiceDep) -> Response:
     return JsonResponse([worker for workers in await _workers_by_model(service) for worker in workers])
 
 
-@router.get("/metrics")
+@router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(service: ServiceDep) -> Response:
-    return Response(await scrape(service), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    return Response(await scrape(service), media_type="text/plain; version=0.0.4")
 
 
 @router.get("/info")
@@ -57,7 +58,7 @@ async def info(service: ServiceDep, name: Annotated[str | None, Query(alias="mod
             "model_sha": model.checkpoint.commit,
             "model_pipeline_tag": model.pipeline_tag,
             "max_concurrent_requests": settings.max_concurrent_requests,
-            "max_best_of": 1,
+            "max_best_of": settings.max_best_of,
             "max_stop_sequences": settings.max_stop_sequences,
             "max_input_tokens": model.max_input_tokens,
             "max_total_tokens": model.max_total_tokens,

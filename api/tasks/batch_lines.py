@@ -1,26 +1,23 @@
 """The lines of a batch: reading them from its input file, and writing their answers."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import pydantic_core
 from pydantic import ValidationError
 
 from api.dialects.base import Body, Json
-from api.dialects.chat import ChatBody
+from api.dialects.chat_body import ChatBody
 from api.dialects.completions import CompletionBody
 from api.dialects.native import GenerateBody
 from api.errors import ApiError, from_problems
 from api.replies import to_json
+from api.service import choose_model
 from common.jsonl import numbered_lines
-from common.queue.batches import Answer, Line, Outcome
+from common.queue.batches import ENDPOINTS, Answer, Line, Outcome
 
 MAX_LINES = 50_000
-BODIES: dict[str, type[Body]] = {
-    "/v1/chat/completions": ChatBody,
-    "/v1/completions": CompletionBody,
-    "/generate": GenerateBody,
-}
+BODIES: dict[str, type[Body]] = dict(zip(ENDPOINTS.values(), (ChatBody, CompletionBody, GenerateBody), strict=True))
 
 
 class BadFile(Exception):
@@ -33,7 +30,7 @@ class _BadLine(Exception):
     pass
 
 
-def read_lines(data: bytes, endpoint: str, max_line_bytes: int, model_id: Callable[[str | None], str]) -> list[Line]:
+def read_lines(data: bytes, endpoint: str, max_line_bytes: int, model_ids: Sequence[str]) -> list[Line]:
     """A line that cannot be run is kept, with its problem."""
     lines: list[Line] = []
     first_uses: dict[str, int] = {}
@@ -46,13 +43,12 @@ def read_lines(data: bytes, endpoint: str, max_line_bytes: int, model_id: Callab
             custom_id = _custom_id(request)
             if custom_id is not None and (first := first_uses.setdefault(custom_id, number)) != number:
                 raise _BadLine(f"its `custom_id` is also that of line {first}")
-            body = _body(request, endpoint)
-            name = body.get("model")
+            name = _body(request, endpoint).get("model")
             lines.append(
-                Line(number, model_id(name if isinstance(name, str) else None), custom_id, to_json(body).decode())
+                Line(number, choose_model(name if isinstance(name, str) else None, model_ids), custom_id, text or "")
             )
         except (_BadLine, ApiError) as problem:
-            lines.append(Line(number, model_id(None), custom_id, "", str(problem)))
+            lines.append(Line(number, model_ids[0], custom_id, "", str(problem)))
     if not lines:
         raise BadFile("empty_file", "The input file has no lines")
     return lines
@@ -60,7 +56,9 @@ def read_lines(data: bytes, endpoint: str, max_line_bytes: int, model_id: Callab
 
 def body_of(line: Line, endpoint: str) -> Body:
     try:
-        return BODIES[endpoint].model_validate(pydantic_core.from_json(line.body))
+        return BODIES[endpoint].model_validate(
+            _body(pydantic_core.from_json(line.text), endpoint) | {"model": line.model_id}
+        )
     except ValidationError as error:
         raise from_problems(error.errors()) from error
 
@@ -103,11 +101,22 @@ def _custom_id(request: Json) -> str | None:
 
 def _body(request: Json, endpoint: str) -> Json:
     """A line without OpenAI's wrapping is its own body."""
+    if "body" not in request:
+        return _checked_kind(request, endpoint)
+    if misplaced := request.keys() & BODIES[endpoint].model_fields.keys():
+        raise _BadLine(f"its `{min(misplaced)}` belongs inside its `body`")
     if request.get("url") not in (None, endpoint):
         raise _BadLine(f"its `url` is not the batch's endpoint, {endpoint}")
     if request.get("method") not in (None, "POST"):
         raise _BadLine("its `method` is not POST")
-    body: Any = request.get("body", request)
+    body: Any = request["body"]
     if not isinstance(body, dict):
         raise _BadLine("its `body` is not a JSON object")
+    return _checked_kind(body, endpoint)
+
+
+def _checked_kind(body: Json, endpoint: str) -> Json:
+    kinds = {ENDPOINTS[field] for field in body.keys() & ENDPOINTS.keys()}
+    if kinds and endpoint not in kinds:
+        raise _BadLine(f"it is a request for {min(kinds)}, but all of this batch goes to {endpoint}")
     return body

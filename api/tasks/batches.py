@@ -33,7 +33,11 @@ class BatchRunner:
         deadline = time.monotonic() + duration_s
         while time.monotonic() < deadline:
             batch = await self._batches.get(batch_id)
-            if batch is None or batch.status.is_final or batch.spec.model_id not in self._service.models:
+            if (
+                batch is None
+                or batch.status.is_final
+                or not await self._batches.may_work_on(batch, self._service.pools)
+            ):
                 return
             if batch.status is BatchStatus.VALIDATING:
                 await self._validate(batch)
@@ -55,7 +59,7 @@ class BatchRunner:
                 raise batch_lines.BadFile("missing_file", "The input file was deleted before it could be read")
             limit = service.settings.payload_limit
             lines = await asyncio.to_thread(
-                batch_lines.read_lines, data, batch.spec.endpoint, limit, lambda name: service.model(name).id
+                batch_lines.read_lines, data, batch.spec.endpoint, limit, list(batch.spec.pools)
             )
         except batch_lines.BadFile as error:
             fields = {"error_code": error.code, "error_message": str(error)}
@@ -83,8 +87,13 @@ class BatchRunner:
         for pool in {self._service.pool_of(job_id) for job_id in window.values() if job_id}:
             job_ids = [job_id for job_id in window.values() if job_id and job_id.startswith(pool.id)]
             statuses |= dict(zip(job_ids, await pool.statuses(job_ids), strict=True))
-        ended = {n: job_id for n, job_id in window.items() if job_id and (s := statuses[job_id]) and s.is_final}
-        return ended, [number for number, job_id in window.items() if not (job_id and statuses[job_id])]
+        ended, unstarted = {}, []
+        for number, job_id in window.items():
+            if job_id is None or (status := statuses[job_id]) is None:
+                unstarted.append(number)
+            elif status.is_final:
+                ended[number] = job_id
+        return ended, unstarted
 
     async def _start(self, batch: Batch, line: Line) -> bool:
         """Says whether the queue has room for more."""
@@ -137,7 +146,8 @@ class BatchRunner:
         for outcome, kind in (Outcome.COMPLETED, "output"), (Outcome.FAILED, "error"):
             lines = await self._batches.answers(batch.id, outcome)
             if len(lines) != batch.count(outcome):
-                return  # another API has answered more, or has finished the batch
+                await asyncio.sleep(PASS_INTERVAL_S)  # another API has answered more, or has finished the batch
+                return
             if lines:
                 file_id = fields[f"{kind}_file_id"] = files.ID_PREFIX + keys.digest(f"{batch.spec.secret} {kind}")
                 file = File(

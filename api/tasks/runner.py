@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import msgspec
 from arq import ArqRedis, Worker, func
+from redis.exceptions import ResponseError
 
 from api.service import Service
 from api.tasks import webhooks
@@ -27,15 +28,16 @@ class Tasks:
         self._service = service
         self._arq = ArqRedis(service.redis.connection_pool, msgspec.msgpack.encode, msgspec.msgpack.decode)
         self._webhook_queue = service.directory.key(Key.TASKS, "webhooks")
-        self._batch_queue = service.directory.key(Key.TASKS, digest(service.model().id))
+        self._batch_queue = service.directory.key(Key.TASKS, digest(" ".join(service.pools.values())))
+        self._batches = BatchRunner(service)
 
     async def run(self) -> None:
         logging.getLogger("arq").setLevel(logging.ERROR)  # it would log each task with its arguments
-        batches, secret = BatchRunner(self._service), self._service.settings.webhook_secret
+        secret = self._service.settings.webhook_secret
 
         async def advance_batch(_: Any, batch_id: str) -> None:
             with self._service.outages.tolerated():
-                await batches.advance(batch_id, BATCH_SLICE_S)
+                await self._batches.advance(batch_id, BATCH_SLICE_S)
 
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._sweep())
@@ -58,9 +60,13 @@ class Tasks:
 
     async def _sweep_batches(self) -> None:
         for batch in await self._service.batches.unfinished():
-            if batch.spec.model_id in self._service.models:
+            if await self._service.batches.may_work_on(batch, self._service.pools):
                 options: dict[str, Any] = {"_queue_name": self._batch_queue, "_expires": BATCH_TIMEOUT_S}
-                await self._arq.enqueue_job("advance_batch", batch.id, _job_id=batch.id, **options)
+                try:
+                    await self._arq.enqueue_job("advance_batch", batch.id, _job_id=batch.id, **options)
+                except ResponseError:  # arq cannot work in a full Redis, and ending a batch is what frees memory
+                    with self._service.outages.tolerated():
+                        await self._batches.advance(batch.id, SWEEP_INTERVAL_S)
 
     async def _sweep_webhooks(self) -> None:
         for pool in map(self._service.pool, await self._service.directory.pools()):

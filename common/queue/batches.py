@@ -9,11 +9,13 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
+from common.queue.files import StoreFull
 from common.queue.keys import Key, is_id
 from common.queue.keyspace import Argument, Keyspace, counted
 from common.queue.messages import encode
 
 ID_PREFIX = "batch_"
+ENDPOINTS = {"messages": "/v1/chat/completions", "prompt": "/v1/completions", "inputs": "/generate"}  # by prompt field
 LINES_PER_CALL = 256
 
 
@@ -44,7 +46,7 @@ class BatchSpec(Struct, frozen=True):
     metadata: dict[str, str] | None
     created_at: int
     expires_at: int
-    model_id: str  # only an API that serves it works on the batch
+    pools: dict[str, str]  # by model id: what the API that took it served, the default first
     secret: str  # the ids of its jobs and files follow from this
 
 
@@ -52,7 +54,7 @@ class Line(Struct, frozen=True, array_like=True):
     number: int
     model_id: str
     custom_id: str | None
-    body: str  # JSON
+    text: str
     problem: str | None = None  # why it cannot be run
 
 
@@ -85,8 +87,16 @@ _decode_line = msgspec.msgpack.Decoder(Line).decode
 
 
 class Batches(Keyspace):
-    async def create(self, batch_id: str, spec: BatchSpec, ttl_s: int) -> None:
-        await self._run("batch_create", batch_id, encode(spec), ttl_s)
+    async def create(self, batch_id: str, spec: BatchSpec, ttl_s: int, size: int, max_total_bytes: int) -> None:
+        """Until it ends, its input's `size` and its answers count towards the files' bytes."""
+        if not await self._run("batch_create", batch_id, encode(spec), ttl_s, size, max_total_bytes, new_work=True):
+            raise StoreFull
+
+    async def may_work_on(self, batch: Batch, pools: Mapping[str, str]) -> bool:
+        """Whether an API that serves these `pools` may, for now."""
+        if not batch.spec.pools.keys() <= pools.keys():
+            return False
+        return bool(await self._run("batch_keep", batch.id, int(batch.spec.pools.items() <= pools.items())))
 
     async def get(self, batch_id: str) -> Batch | None:
         stored = await self.redis.hgetall(self.key(Key.BATCH, batch_id)) if is_id(batch_id, ID_PREFIX) else None
@@ -127,7 +137,11 @@ class Batches(Keyspace):
 
         fields = {"total": len(lines), **Counter(f"waiting:{line.model_id}" for line in lines)}
         await self.move(
-            batch_id, [BatchStatus.VALIDATING], BatchStatus.IN_PROGRESS, fields, await self._draft(groups())
+            batch_id,
+            [BatchStatus.VALIDATING],
+            BatchStatus.IN_PROGRESS,
+            fields,
+            await self._draft(groups(), new_work=True),
         )
 
     async def window(self, batch_id: str, size: int) -> dict[int, str | None]:

@@ -9,6 +9,7 @@ from redis.asyncio import Redis
 
 from common.generation import Request, Room, Token
 from common.queue.affinity import hints
+from common.queue.keys import Key
 from common.queue.keyspace import Keyspace
 from common.queue.messages import (
     Generated,
@@ -33,6 +34,9 @@ class Claim:
     request: Request
     inherited: list[int]  # the tokens that earlier workers logged
     on_trial: bool  # suspected of killing workers, so it must run alone until it gives a token
+    attempt: int
+    queued_at: float
+    traceparent: str
     generated: list[int] = field(default_factory=list)
     records: list[bytes] = field(default_factory=list)  # of `generated`, all kept: Redis may lose its last writes
     num_stored: int = 0  # of `records`
@@ -66,18 +70,21 @@ class Claims(Keyspace):
         """As much as there is room for, and whether more may be waiting."""
         fence = secrets.token_hex(8)  # not a counter, which could repeat after Redis loses its last writes
         claimed, more = await self._run("claim", self.worker_id, fence, *interactive, *background)
-        inherited = _tokens({id_: log for id_, _, _, _, log, _ in claimed if log})
+        inherited = _tokens({id_: log for id_, log, *_ in claimed if log})
         claims = [
             Claim(
-                id_.decode(),
-                index,
-                fence,
-                Lane(lane.decode()),
-                decode_request(request),
-                inherited[id_, index],
-                bool(trial),
+                job_id=id_.decode(),
+                index=index,
+                fence=fence,
+                lane=Lane(lane.decode()),
+                request=decode_request(request),
+                inherited=inherited[id_, index],
+                on_trial=bool(on_trial),
+                attempt=attempt,
+                queued_at=int(created_ms) / 1000,
+                traceparent=traceparent.decode(),
             )
-            for id_, index, lane, request, _, trial in claimed
+            for id_, _, index, lane, request, on_trial, attempt, created_ms, traceparent in claimed
         ]
         return claims, bool(more)
 
@@ -99,6 +106,12 @@ class Claims(Keyspace):
     async def release(self, claims: Sequence[Claim]) -> None:
         """Hand sequences back, for any worker to carry on with."""
         await self._run("release", *(part for claim in claims for part in (claim.job_id, claim.index, claim.fence)))
+
+    async def add_metrics(self, sums: dict[str, float]) -> None:
+        async with self.redis.pipeline(transaction=False) as pipeline:
+            for key, amount in sums.items():
+                pipeline.hincrbyfloat(self.key(Key.METRICS), key, amount)
+            await pipeline.execute()
 
     async def leave(self) -> None:
         await self._run("leave", self.worker_id)

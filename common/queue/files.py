@@ -31,7 +31,7 @@ _decode = msgspec.msgpack.Decoder(File).decode
 class Files(Keyspace):
     async def add(self, file: File, chunks: AsyncIterable[bytes], max_total_bytes: int = 0) -> None:
         """There must be a chunk. Adding a file that is already there does nothing."""
-        draft = await self._draft([chunk] async for chunk in chunks)
+        draft = await self._draft(([chunk] async for chunk in chunks), new_work=bool(max_total_bytes))
         if not await self._run("file_add", file.id, draft, encode(file), file.bytes, file.expires_at, max_total_bytes):
             raise StoreFull
 

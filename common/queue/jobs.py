@@ -32,6 +32,12 @@ class Limits(NamedTuple):
     bytes: int  # of all submitted jobs, finished ones included
 
 
+class Backlog(NamedTuple):
+    depth: int  # sequences that are queued or running
+    unclaimed: int
+    age_s: float  # of the oldest unclaimed one
+
+
 @dataclass(frozen=True)
 class Job:
     id: str
@@ -41,6 +47,7 @@ class Job:
     ttl_s: int  # counted from its end
     watched: bool = False  # a direct request, which lives only while some API follows it
     webhook_url: str | None = None
+    traceparent: str = ""
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,7 @@ class JobState:
     attempts: int
     worker: str | None
     webhook_url: str | None
+    watched: bool
     created_at: float
     started_at: float | None
     ended_at: float | None
@@ -69,15 +77,35 @@ class Jobs(Keyspace):
             size += len(data) + min(request.max_new_tokens, RESERVED_TOKENS) * EVENT_BYTES * (
                 1 + request.num_alternatives
             )
-        head = job.id, job.lane, job.dialect, job.ttl_s, job.webhook_url or "", 0 if job.watched else size
-        if not await self._run("enqueue", *head, *limits, len(job.requests), *sequences):
+        head = (
+            job.id,
+            job.lane,
+            job.dialect,
+            job.ttl_s,
+            job.webhook_url or "",
+            job.traceparent,
+            0 if job.watched else size,
+        )
+        if not await self._run("enqueue", *head, *limits, len(job.requests), *sequences, new_work=True):
             raise QueueFull
 
     async def read(self, job_id: str, first_event: int = 0) -> JobState | None:
         """The job and its log from `first_event` on, as of one moment. None if there is no such job."""
-        fields = "status", "dialect", "lane", "size", "attempts", "worker", "webhook", "created", "started", "ended"
+        fields = (
+            "status",
+            "dialect",
+            "lane",
+            "size",
+            "attempts",
+            "worker",
+            "webhook",
+            "watched_until",
+            "created",
+            "started",
+            "ended",
+        )
         values, log = await self._run("read", job_id, first_event, *counted(fields))
-        status, dialect, lane, size, attempts, worker, webhook, *times = values
+        status, dialect, lane, size, attempts, worker, webhook, watched_until, *times = values
         if status is None:
             return None
         created, started, ended = (int(ms) / 1000 if ms else None for ms in times)
@@ -89,6 +117,7 @@ class Jobs(Keyspace):
             attempts=int(attempts),
             worker=worker and worker.decode(),
             webhook_url=webhook and webhook.decode(),
+            watched=watched_until is not None,
             created_at=created or 0.0,
             started_at=started,
             ended_at=ended,
@@ -120,9 +149,14 @@ class Jobs(Keyspace):
     async def settle_webhook(self, job_id: str) -> None:
         await self.redis.srem(self.key(Key.WEBHOOKS), job_id)
 
-    async def depth(self, lane: Lane) -> int:
-        """Sequences that are queued or running."""
-        return int(await self.redis.xlen(self.key(Key.QUEUE, lane)))
+    async def backlog(self) -> dict[Lane, Backlog]:
+        lanes = zip(Lane, await self._run("backlog"), strict=True)
+        return {lane: Backlog(depth, unclaimed, age_ms / 1000) for lane, (depth, unclaimed, age_ms) in lanes}
+
+    async def take_metrics(self, api_id: str, term_s: int) -> tuple[dict[str, float], bool]:
+        """What the workers have counted since anyone last asked, and whether this API is to report the gauges."""
+        flat, reports = await self._run("take_metrics", api_id, term_s)
+        return {key.decode(): float(amount) for key, amount in zip(flat[::2], flat[1::2], strict=True)}, bool(reports)
 
     async def max_total_tokens(self) -> int | None:
         """What the workers hold, or last held. None until the first has started."""

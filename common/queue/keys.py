@@ -24,6 +24,8 @@ class Key(StrEnum):
     WORKER = "worker:"
     HINT = "hint:"
     WEBHOOKS = "webhooks"
+    METRICS = "metrics"
+    REPORTER = "reporter"
     CHARGES = "charges"
     EXPIRIES = "expiries"
 

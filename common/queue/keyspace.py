@@ -14,10 +14,6 @@ from common.queue.keys import Key
 
 Argument = bytes | str | int
 
-# A Redis that is out of memory refuses these. The rest still run, so that what was begun can end.
-ADDING_SCRIPTS = ("enqueue", "batch_create")
-DRAFT_TTL_S = 600
-
 
 class Keyspace:
     def __init__(self, redis: Redis, id_: str = keys.SHARED) -> None:
@@ -28,16 +24,16 @@ class Keyspace:
     def key(self, key: Key, suffix: str = "") -> str:
         return f"{self._prefix}{key}{suffix}"
 
-    async def _run(self, script: str, *arguments: Argument) -> Any:
-        return await _script(self.redis, script)(keys=[self._prefix], args=arguments)
+    async def _run(self, script: str, *arguments: Argument, new_work: bool = False) -> Any:
+        """A Redis that is out of memory refuses `new_work`. The rest still runs, so that what was begun can end."""
+        return await _script(self.redis, script, new_work)(keys=[self._prefix], args=arguments)
 
-    async def _draft(self, groups: AsyncIterable[list[bytes]]) -> str:
-        """Write a long list a little at a time, for a script to rename. If we die first, it expires."""
-        draft = secrets.token_hex(16)
+    async def _draft(self, groups: AsyncIterable[list[bytes]], *, new_work: bool) -> str:
+        """Write a long list a little at a time, for a script to rename."""
+        draft, length = secrets.token_hex(16), 0
         async for items in groups:
-            async with self.redis.pipeline() as transaction:
-                transaction.rpush(self.key(Key.DRAFT, draft), *items).expire(self.key(Key.DRAFT, draft), DRAFT_TTL_S)
-                await transaction.execute()
+            await self._run("draft", draft, length, *counted(items), new_work=new_work)
+            length += len(items)
         return draft
 
 
@@ -48,12 +44,12 @@ def counted(items: Collection[Argument]) -> Iterator[Argument]:
 
 
 @cache
-def _script(redis: Redis, name: str) -> AsyncScript:
+def _script(redis: Redis, name: str, new_work: bool) -> AsyncScript:
     """A script gets the constants, and the functions in shared.lua, put before it."""
     folder = files(__package__) / "lua"
     names = ", ".join(f"{key.name} = KEYS[1] .. '{key}'" for key in Key)
     lines = [
-        "#!lua" if name in ADDING_SCRIPTS else "#!lua flags=allow-oom",
+        "#!lua" if new_work else "#!lua flags=allow-oom",
         f"local KEY = {{{names}}}",
         f"local LEASE_MS, WATCH_MS = {messages.LEASE_S * 1000:.0f}, {messages.WATCH_S * 1000:.0f}",
         f"local LANES = {{{', '.join(repr(lane.value) for lane in messages.Lane)}}}",

@@ -55,6 +55,8 @@ def test_mistakes_get_one_line(tmp_path):
     assert "No such file" in complaint()
     source.write_text("id,prompt\n")
     assert "has no request" in complaint()
+    source.write_text(json.dumps([completion()], indent=2))
+    assert "not JSON Lines" in complaint()
     source.write_text(json.dumps(completion()))
     assert "the input itself" in complaint(source)
     assert "No such file" in complaint(tmp_path / "missing" / "out.jsonl")

@@ -1,13 +1,25 @@
+import json
+import logging
+import os
 import socket
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from cli.flags import as_variables, reference_page
 from cli.main import parse
 from cli.serve import divide
+from cli.tunnel import check_tunnel, open_tunnel
 from common.errors import StartupError
 from common.settings import ServeSettings
+
+
+@pytest.fixture(autouse=True)
+def _keep_logging(monkeypatch):
+    """Parsing a command line sets logging up."""
+    monkeypatch.setattr(logging.root, "handlers", [])
 
 
 def test_a_flag_wins_over_its_variable(monkeypatch):
@@ -40,12 +52,39 @@ def test_the_machine_s_own_name_in_hostname_opens_no_port_to_others(monkeypatch)
         ("api --webhook-secret hunter2", r"--webhook-secret \.\.\. is wrong"),
         ("api --allow-network everywhere", "--allow-network everywhere is wrong"),
         ("batch in.jsonl", "-o/--output"),
+        ("serve --quantize awq", "--quantize is not supported"),
+        ("serve --trust-remote-code", "--trust-remote-code is not supported"),
+        ("serve --num-shard 2", "--num-shard is not supported"),
+        ("serve --max-input-length 5 --max-input-tokens 5", "give only one"),
         ("sevre", "invalid choice"),
     ],
 )
 def test_mistakes_are_named(arguments, message):
     with pytest.raises(StartupError, match=message):
         parse(arguments.split())
+
+
+def test_a_tgi_command_line_and_environment_work(monkeypatch, capsys):
+    monkeypatch.setattr(
+        os, "environ", os.environ | {"HF_MODEL_ID": "a/b", "LOG_LEVEL": "warn,router=debug", "SHARDED": "false"}
+    )
+    line = (
+        "serve --max-input-length 99 --json-output --num-shard 1 --max-waiting-tokens 20 --enable-prefill-logprobs -g 5"
+    )
+    _, settings = parse(line.split())
+    assert (settings.model_id, settings.log_level, settings.max_input_length) == (("a/b",), "warning", 99)
+    assert json.loads(capsys.readouterr().err)["message"].startswith("--max-waiting-tokens has no effect")
+
+
+def test_the_tunnel_is_asked_of_ngrok_s_sdk(monkeypatch):
+    calls, settings = [], ServeSettings(ngrok=True, ngrok_authtoken="t", ngrok_edge="e")
+    monkeypatch.setitem(sys.modules, "ngrok", None)
+    with pytest.raises(StartupError, match="extra"):
+        check_tunnel(settings)
+    listener = SimpleNamespace(url=lambda: None)
+    monkeypatch.setitem(sys.modules, "ngrok", SimpleNamespace(forward=lambda *a, **k: calls.append((a, k)) or listener))
+    assert open_tunnel(settings) == "the edge e"
+    assert calls == [(("http://127.0.0.1:3000",), {"authtoken": "t", "proto": "labeled", "labels": "edge:e"})]
 
 
 def test_a_wrong_variable_is_named_as_one(monkeypatch):

@@ -7,6 +7,9 @@ import pytest
 from msgspec import msgpack
 from prometheus_client.parser import text_string_to_metric_families
 
+from common.queue.batches import Batches, BatchSpec
+from common.queue.connection import connect
+from common.queue.keys import Key
 from tests.support import faults
 from tests.support.cluster import eventually
 from tests.support.http import chat
@@ -78,12 +81,15 @@ def test_good_lines_are_answered_and_bad_ones_named(api):
         6: (line(6, temperature=-1), "`temperature`"),
         7: (line(7).replace(CHAT, "/v1/embeddings"), "`url`"),
         8: (line(8, max_tokens=None).replace("é8", "x" * 9000), "must have less than"),
+        9: (line(19, max_tokens=7).replace(": 7", ": 1e999"), "max_tokens"),
+        10: ('{"max_tokens": 1, "body": {}}', "belongs inside"),
+        11: ('{"prompt": "a"}', "is a request for /v1/completions"),
     }
-    text = "\r\n".join([line(1), "", *(text for text, _ in bad.values()), line(9, stream=True)])
+    text = "\r\n".join([line(1), "", *(text for text, _ in bad.values()), line(9, stream=True, max_tokens=20.0)])
     batch = ended(client, start(client, text.encode("utf-16"), metadata={"run": "1"}))
 
     assert (batch.status, batch.metadata) == ("completed", {"run": "1"})
-    assert batch.request_counts.model_dump() == {"total": 8, "completed": 2, "failed": 6}
+    assert batch.request_counts.model_dump() == {"total": 11, "completed": 2, "failed": 9}
     assert batch.created_at <= batch.in_progress_at <= batch.finalizing_at <= batch.completed_at
     for number, answer in zip((1, 9), read(client, batch.output_file_id), strict=True):
         assert (answer["custom_id"], answer["error"], answer["response"]["status_code"]) == (f"r{number}", None, 200)
@@ -127,6 +133,29 @@ def test_a_batch_that_is_cut_short_keeps_its_answers(cluster, ending):
     assert answers
     assert sorted(answer["line"] for answer in answers + errors) == list(range(1, 301))
     cluster.assert_clean()
+
+
+def test_batches_are_bounded_in_bytes_and_can_be_cancelled_when_redis_is_full(cluster):
+    client, data = client_of(cluster.api(max_file_bytes=250_000)), many(600)
+    batch = start(client, data)
+    with pytest.raises(openai.RateLimitError):
+        client.batches.create(input_file_id=batch.input_file_id, endpoint=CHAT, completion_window="24h")
+    eventually(lambda: client.batches.retrieve(batch.id).status == "in_progress")
+    cluster.redis.client.config_set("maxmemory", 1)
+    client.batches.cancel(batch.id)
+    assert ended(client, batch).request_counts.failed == 600
+
+
+@pytest.mark.parametrize("rival", ["fewer models", "another revision"])
+async def test_a_batch_stays_with_the_apis_that_serve_what_it_asked_for(redis_server, rival):
+    async with await connect(redis_server.url) as redis:
+        batches, ours, batch_id = Batches(redis), {"a": "1", "b": "2"}, "batch_" + "0" * 32
+        await batches.create(batch_id, BatchSpec("", CHAT, "24h", None, 0, 0, ours, ""), 60, 1, 9)
+        batch, theirs = await batches.get(batch_id), {"a": "1"} if rival == "fewer models" else ours | {"b": "3"}
+        assert await batches.may_work_on(batch, ours)
+        assert not await batches.may_work_on(batch, theirs)
+        await redis.hset(batches.key(Key.BATCH, batch_id), "kept_at", 0)
+        assert await batches.may_work_on(batch, theirs) == (rival == "another revision")
 
 
 def test_each_line_is_answered_once_whatever_is_restarted(cluster, api):

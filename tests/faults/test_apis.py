@@ -1,6 +1,7 @@
 """APIs that die or are told to stop, and readers that fall behind."""
 
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -44,16 +45,26 @@ def test_a_draining_api_finishes_its_requests_and_answers_its_long_polls(cluster
     assert api.wait() == 0
 
 
-def test_a_direct_request_that_nobody_comes_back_for_is_cancelled(cluster):
-    cluster.worker(faults.paced)
+@pytest.mark.parametrize("with_worker", [True, False])
+def test_a_direct_request_that_nobody_comes_back_for_is_cancelled(cluster, with_worker):
+    if with_worker:
+        cluster.worker(faults.paced)
     dying, staying = cluster.api(faults.short_waits), cluster.api(faults.short_waits)
-    left, resumed = (Reader(dying, "/generate_stream", native(max_new_tokens=8000)).wait_for(1) for _ in range(2))
+    left, followed, polled = readers = [
+        Reader(dying, "/generate_stream", native(max_new_tokens=8000)) for _ in range(3)
+    ]
+    eventually(lambda: all(reader.job_id for reader in readers))
     dying.kill()
-    Reader(staying, f"/jobs/{resumed.job_id}/stream")
-    eventually(lambda: staying.job(left.job_id)["status"] == "cancelled")
-    count = staying.job(resumed.job_id)["generated_tokens"]
-    eventually(lambda: staying.job(resumed.job_id)["generated_tokens"] > count + 200)
-    assert staying.job(resumed.job_id)["status"] == "running"
+    Reader(staying, f"/jobs/{followed.job_id}/stream")
+
+    def has_ended(reader):
+        staying.job(polled.job_id)
+        return cluster.redis.client.hexists(*cluster.redis.client.keys(f"*:job:{reader.job_id}"), "ended")
+
+    eventually(lambda: has_ended(left))
+    time.sleep(1.5)
+    assert [has_ended(followed), has_ended(polled)] == [False, False]
+    assert staying.job(left.job_id)["status"] == "cancelled"
 
 
 def test_a_dropped_subscriber_catches_up_from_the_log(cluster, api):

@@ -1,5 +1,6 @@
 """Workers that die, freeze, hang or are told to stop."""
 
+import json
 import signal
 
 import pytest
@@ -9,7 +10,7 @@ from tests.support.cluster import eventually
 from tests.support.http import completion, events, native
 from tests.support.reader import Reader, choices
 
-LONG = completion(max_tokens=400, n=3, top_k=50, repetition_penalty=1.2, logprobs=1, stream=True)
+LONG = completion(max_tokens=400, n=3, top_k=50, repetition_penalty=1.2, frequency_penalty=0.1, logprobs=1, stream=True)
 
 
 def undisturbed(api, body=LONG):
@@ -34,6 +35,21 @@ def test_a_killed_worker_s_stream_goes_on_unchanged(cluster, pool, api):
     cluster.assert_clean()
 
 
+def test_a_grammar_survives_its_worker(cluster, pool, api):
+    schema = {
+        "type": "array",
+        "items": {"type": "integer", "minimum": 0, "maximum": 99},
+        "minItems": 90,
+        "maxItems": 90,
+    }
+    body = completion(max_tokens=900, response_format={"type": "json", "value": schema}, stream=True)
+    reader = Reader(pool, "/v1/completions", body).wait_for(60)
+    cluster.by_pid(pool.holder(reader.job_id)).kill()
+    assert choices(reader.finish()) == undisturbed(api, body)
+    job = pool.job(reader.job_id)
+    assert (job["attempts"], len(json.loads(job["text"]))) == (2, 90)
+
+
 def test_a_frozen_worker_loses_its_jobs_and_cannot_write_when_it_wakes(cluster, pool, api):
     reader = Reader(pool, "/v1/completions", LONG).wait_for(60)
     frozen = cluster.by_pid(pool.holder(reader.job_id))
@@ -48,11 +64,12 @@ def test_a_frozen_worker_loses_its_jobs_and_cannot_write_when_it_wakes(cluster, 
 
 def test_a_stuck_engine_loses_its_jobs_and_its_place(cluster):
     api = cluster.api()
-    cluster.worker(faults.hangs_on_poison)
+    stuck = cluster.worker(faults.hangs_on_poison)
     job_id = api.submit(completion(faults.POISON))
     eventually(lambda: api.http.get("/health").status_code == 503)
     cluster.worker()
     assert api.job(job_id, wait=60)["status"] == "completed"
+    assert stuck.wait() == 1
 
 
 def test_a_slow_step_is_not_mistaken_for_a_stuck_one(cluster):

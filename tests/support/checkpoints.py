@@ -1,7 +1,7 @@
 """Tiny random checkpoints, written by transformers."""
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -59,16 +59,22 @@ def byte_fallback_tokenizer():
     return tokenizer
 
 
-def save_tiny(folder, family="llama", dtype=torch.float32, seed=0, shard_size="1GB", **overrides):
+def save_tiny(
+    folder, family="llama", dtype=torch.float32, seed=0, shard_size="1GB", template=TEMPLATE, markers=(), **overrides
+):
     torch.manual_seed(seed)
-    settings = {"vocab_size": VOCAB_SIZE, "bos_token_id": 0, "eos_token_id": 1} | SHAPES[family] | overrides
+    settings = (
+        {"vocab_size": VOCAB_SIZE + len(markers), "bos_token_id": 0, "eos_token_id": 1} | SHAPES[family] | overrides
+    )
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
     with torch.no_grad():
         for parameter in model.parameters():  # norms and biases too, which start as ones and zeros
             parameter.add_(torch.randn_like(parameter) * 0.15)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    tokenizer = byte_level_tokenizer()
+    tokenizer.add_tokens([AddedToken(marker, special=marker.startswith("[")) for marker in markers])
     PreTrainedTokenizerFast(
-        tokenizer_object=byte_level_tokenizer(), bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=template
     ).save_pretrained(folder)
     return folder
 

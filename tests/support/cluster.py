@@ -76,7 +76,7 @@ def _run_role(role, settings, log_path, prepare):
 
     with Path(log_path).open("w") as log:
         os.dup2(log.fileno(), 2)
-    configure_logs(role, "info")
+    configure_logs(role, "info", as_json=settings.get("json_output", False))
     if prepare:
         prepare()
     if role == "api":

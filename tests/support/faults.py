@@ -30,6 +30,9 @@ def dies_of_poison():
 
 
 def hangs_on_poison():
+    from worker import heartbeat
+
+    heartbeat.STUCK_S = 5
     _before_forward(lambda poisoned, _: poisoned and time.sleep(3600))
 
 

@@ -1,11 +1,14 @@
 """Turns a sequence's tokens into text as they come."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tokenizers import Tokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 PARTIAL = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character decode to
+BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}  # byte-level BPE's alphabet
 MAX_CONTEXT_TOKENS = 8  # one character and most of another, spelt in bytes
 
 
@@ -19,6 +22,15 @@ class Vocabulary:
         text: str = self.tokenizer.decode(ids, skip_special_tokens=False)
         return text
 
+    def partial_bytes(self, token_id: int) -> bytes:
+        """Those of a token that is not whole characters; otherwise none."""
+        if PARTIAL not in self.decode([token_id]):
+            return b""
+        word = self.tokenizer.id_to_token(token_id) or ""
+        if match := re.fullmatch("<0x(..)>", word):
+            return bytes.fromhex(match[1])
+        return bytes(BYTE_OF[letter] for letter in word) if set(word) <= BYTE_OF.keys() else b""
+
 
 class Detokenizer:
     """Decodes each token behind those before it, since a token alone may lose its space or be half a character."""
@@ -26,6 +38,7 @@ class Detokenizer:
     def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int]) -> None:
         self._vocabulary = vocabulary
         self._restart([])
+        text = ""
         for count in range(1, MAX_CONTEXT_TOKENS + 1):
             text = vocabulary.decode(prompt[-count:])
             if not text.startswith(PARTIAL):

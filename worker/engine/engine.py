@@ -1,13 +1,18 @@
 """Runs many sequences on one model. They join and leave between steps."""
 
+import time
 from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
 
-from common.generation import Request, Token
+from torch import Tensor
+
+from common.generation import Request, StepReport, Token
+from worker.engine.adjustments import Row
 from worker.engine.detokenizer import Vocabulary
+from worker.engine.grammar import Constraint, GrammarFailed
 from worker.engine.output import Output
-from worker.engine.sampler import Choice, Row, sample
+from worker.engine.sampler import Choice, sample, score
 from worker.engine.scheduler import Scheduler, Work
 from worker.engine.sequence import Priority, Sequence
 from worker.kernels.batch import Chunk
@@ -20,73 +25,129 @@ class Failure(NamedTuple):
     message: str
 
 
+class _Live(NamedTuple):
+    sequence: Sequence
+    output: Output
+    constraint: Constraint | None
+
+
 class Engine:
     """Not thread-safe: one call at a time."""
 
-    def __init__(self, model: Model, vocabulary: Vocabulary) -> None:
-        self.scheduler = Scheduler(model.capacity)
+    def __init__(self, model: Model, vocabulary: Vocabulary, *, share_prefixes: bool = True) -> None:
+        self.scheduler = Scheduler(model.capacity, share_prefixes=share_prefixes)
         self.model = model
         self.vocabulary = vocabulary
-        self._live: dict[str, tuple[Sequence, Output]] = {}
+        self.last_step: StepReport | None = None
+        self._live: dict[str, _Live] = {}
 
     def __len__(self) -> int:
         return len(self._live)
 
     def add(
-        self, id_: str, request: Request, generated: Collection[int] = (), priority: Priority = Priority.INTERACTIVE
+        self,
+        id_: str,
+        request: Request,
+        generated: Collection[int] = (),
+        priority: Priority = Priority.INTERACTIVE,
+        constraint: Constraint | None = None,
     ) -> Failure | None:
-        """Start a sequence, or carry on with one that has `generated` some tokens elsewhere."""
+        """Start a sequence, or carry on with one that has `generated` some tokens elsewhere.
+
+        `constraint` is the request's grammar, compiled and past those tokens.
+        """
         length, limit = len(request.prompt) + len(generated), self.model.capacity.max_length
         if length >= limit:
             return Failure(f"the sequence has {length} tokens, but this worker holds at most {limit} with its output")
-        if not request.prompt or min(request.prompt) < 0 or max(request.prompt) >= self.model.vocab_size:
-            return Failure("the prompt is empty, or has a token outside the model's vocabulary")
+        ids = [*request.prompt, *(token_id for token_id, _ in request.sampling.logit_bias)]
+        if not request.prompt or min(ids) < 0 or max(ids) >= self.model.vocab_size:
+            return Failure("the prompt is empty, or a token is outside the model's vocabulary")
         # The request may have been checked against a larger worker, or before there was any.
         request = replace(request, max_new_tokens=min(request.max_new_tokens, limit - len(request.prompt)))
         sequence, output = Sequence(id_, list(request.prompt), priority), Output(request, self.vocabulary)
+        if request.score_prompt and not generated:
+            sequence.num_scored = 0
         for token_id in generated:
             sequence.tokens.append(token_id)
             output.push(Choice(token_id, logprob=0.0, alternatives=[]))
-        self._live[id_] = sequence, output
+        self._live[id_] = _Live(sequence, output, constraint)
         self.scheduler.add(sequence)
         return None
 
     def reprioritize(self, id_: str, priority: Priority) -> None:
         if live := self._live.get(id_):
-            self.scheduler.reprioritize(live[0], priority)
+            self.scheduler.reprioritize(live.sequence, priority)
 
     def remove(self, id_: str) -> None:
         """Drop a sequence, unless it has already ended."""
         if live := self._live.pop(id_, None):
-            self.scheduler.remove(live[0])
+            self.scheduler.remove(live.sequence)
 
     def step(self) -> dict[str, Token | Failure]:
         """A token for each sequence that is past its prompt."""
+        began, num_admissions = time.perf_counter(), self.scheduler.num_admissions
         plan = self.scheduler.plan()
-        if not plan:
-            return {}
-        logits = self.model.forward([_chunk(work) for work in plan])
-        for work in plan:
-            self.scheduler.record(work)
-        ready = [self._live[work.sequence.id] for work in plan if not work.sequence.num_pending]
-        rows = [Row(out.request.sampling, seq.tokens, out.request.num_alternatives) for seq, out in ready]
-        return {
-            sequence.id: self._advance(sequence, output, choice)
-            for (sequence, output), choice in zip(ready, sample(logits, rows), strict=True)
-        }
+        chunks, planned = [_chunk(work) for work in plan], time.perf_counter()
+        logits, forwarded = self.model.forward(chunks), time.perf_counter()
+        outcomes = self._choose(*self._record(plan, chunks, logits))
 
-    def _advance(self, sequence: Sequence, output: Output, choice: Choice | None) -> Token | Failure:
-        if choice is None:
-            self.remove(sequence.id)
-            return Failure("the model's logits are not finite; if it runs in float16, try --dtype bfloat16")
-        sequence.tokens.append(choice.id)
-        token = output.push(choice, cached_tokens=min(sequence.num_cached or 0, len(output.request.prompt)))
-        if token.finish:
-            self.remove(sequence.id)
-        return token
+        num_admitted = self.scheduler.num_admissions - num_admissions
+        method = "prefill" if num_admitted or any(work.num_tokens > 1 for work in plan) else "decode"
+        times = planned - began, forwarded - planned, time.perf_counter() - forwarded
+        self.last_step = StepReport(method, len(plan), num_admitted, *times)
+        return outcomes
+
+    def _record(self, plan: list[Work], chunks: list[Chunk], logits: Tensor) -> tuple[list[_Live], Tensor]:
+        """The sequences that are ready for a token, and their logits."""
+        ready, rows, end = [], [], 0
+        for work, chunk in zip(plan, chunks, strict=True):
+            live, end = self._live[work.sequence.id], end + chunk.num_logits
+            self.scheduler.record(work)
+            if live.sequence.num_scored is not None:
+                _score_prompt(live, chunk, logits[end - chunk.num_logits : end])
+            if not live.sequence.num_pending:
+                ready.append(live)
+                rows.append(end - 1)
+        return ready, logits if len(rows) == len(logits) else logits[rows]
+
+    def _choose(self, ready: list[_Live], logits: Tensor) -> dict[str, Token | Failure]:
+        rows, failures = [], {}
+        for sequence, output, constraint in ready:
+            request, allowed = output.request, None
+            try:
+                allowed = constraint.allowed() if constraint else None
+            except GrammarFailed as error:
+                failures[sequence.id] = Failure(str(error))
+            rows.append(Row(request.sampling, sequence.tokens, request.num_alternatives, len(request.prompt), allowed))
+
+        outcomes: dict[str, Token | Failure] = {}
+        for live, choice in zip(ready, sample(logits, rows), strict=True):
+            outcome = outcomes[live.sequence.id] = failures.get(live.sequence.id) or _advance(live, choice)
+            if isinstance(outcome, Failure) or outcome.finish:
+                self.remove(live.sequence.id)
+        return outcomes
 
 
 def _chunk(work: Work) -> Chunk:
     sequence, start = work.sequence, work.sequence.num_computed
     tokens = sequence.tokens[start : start + work.num_tokens]
-    return Chunk(tokens, start, sequence.pages, wants_logits=work.num_tokens == sequence.num_pending)
+    num_logits = int(work.num_tokens == sequence.num_pending) if sequence.num_scored is None else work.num_tokens
+    return Chunk(tokens, start, sequence.pages, num_logits)
+
+
+def _score_prompt(live: _Live, chunk: Chunk, logits: Tensor) -> None:
+    """A position's logits score the token after it. After a preemption, some positions come twice."""
+    sequence, scores = live.sequence, live.output.prompt_scores
+    if following := sequence.tokens[chunk.start + 1 : sequence.num_computed + 1]:
+        scores[chunk.start :] = score(logits[: len(following)], following, live.output.request.num_alternatives)
+    sequence.num_scored = len(scores) if sequence.num_pending else None
+
+
+def _advance(live: _Live, choice: Choice | None) -> Token | Failure:
+    if choice is None:
+        return Failure("the model's logits are not finite; if it runs in float16, try --dtype bfloat16")
+    sequence, output, constraint = live
+    sequence.tokens.append(choice.id)
+    if constraint:
+        constraint.push(choice.id)
+    return output.push(choice, cached_tokens=min(sequence.num_cached or 0, len(output.request.prompt)))

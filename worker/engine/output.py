@@ -1,6 +1,6 @@
 """What a sequence has written, and whether that ends it."""
 
-from common.generation import Alternative, Finish, FinishReason, Request, Token
+from common.generation import Alternative, Finish, FinishReason, PromptToken, Request, Token
 from worker.engine.detokenizer import Detokenizer, Vocabulary
 from worker.engine.sampler import Choice
 
@@ -10,6 +10,7 @@ class Output:
 
     def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
         self.request = request
+        self.prompt_scores: list[Choice] = []  # of its tokens from the second on
         self._vocabulary = vocabulary
         self._detokenizer = Detokenizer(vocabulary, request.prompt)
         self._num_tokens = 0
@@ -28,11 +29,33 @@ class Output:
             text=piece if special else cut,
             logprob=choice.logprob,
             special=special,
-            alternatives=tuple(
-                Alternative(id_, vocabulary.decode([id_]), logprob, id_ in vocabulary.special_ids)
-                for id_, logprob in choice.alternatives
-            ),
+            alternatives=self._alternatives(choice),
             finish=Finish(reason, stop, cached_tokens) if reason else None,
+            raw=vocabulary.partial_bytes(choice.id),
+            prompt=self._scored_prompt() if self.request.score_prompt and self._num_tokens == 1 else (),
+        )
+
+    def _alternatives(self, choice: Choice | None) -> tuple[Alternative, ...]:
+        vocabulary = self._vocabulary
+        return tuple(
+            Alternative(
+                id_, vocabulary.decode([id_]), logprob, id_ in vocabulary.special_ids, vocabulary.partial_bytes(id_)
+            )
+            for id_, logprob in (choice.alternatives if choice else ())
+        )
+
+    def _scored_prompt(self) -> tuple[PromptToken, ...]:
+        vocabulary, detokenizer = self._vocabulary, Detokenizer(self._vocabulary, [])
+        return tuple(
+            PromptToken(
+                id=id_,
+                text=detokenizer.push(id_),
+                alone=vocabulary.decode([id_]),
+                logprob=choice.logprob if choice else None,
+                special=id_ in vocabulary.special_ids,
+                alternatives=self._alternatives(choice),
+            )
+            for id_, choice in zip(self.request.prompt, [None, *self.prompt_scores], strict=False)
         )
 
     def _cut_at_stop(self, piece: str) -> tuple[str, str | None]:
@@ -50,6 +73,6 @@ class Output:
     def _finish_reason(self, token_id: int, stop: str | None) -> FinishReason | None:
         if self._num_tokens >= self.request.max_new_tokens:
             return FinishReason.LENGTH
-        if token_id in self._vocabulary.eos_ids and not self.request.ignore_eos:
+        if token_id in self._vocabulary.eos_ids and (self.request.grammar or not self.request.ignore_eos):
             return FinishReason.EOS
         return None if stop is None else FinishReason.STOP

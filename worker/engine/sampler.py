@@ -15,16 +15,10 @@ import torch
 from torch import Tensor
 
 from common.generation import Sampling
+from worker.engine.adjustments import Row, adjust, column
 
 MIN_TEMPERATURE = 1e-5  # anything colder is greedy
 NUM_CANDIDATES = 64  # filters usually keep fewer tokens than this, and then no more are sorted
-FLOAT32 = torch.finfo(torch.float32)
-
-
-class Row(NamedTuple):
-    sampling: Sampling
-    history: Sequence[int]  # prompt and output; its length is the position of the draw
-    num_alternatives: int = 0
 
 
 class Choice(NamedTuple):
@@ -37,13 +31,19 @@ def sample(logits: Tensor, rows: Sequence[Row]) -> list[Choice | None]:
     """None for a row whose logits are not finite. May change `logits`."""
     logits = logits.float()
     finite = logits.amax(dim=1).isfinite().tolist()
-    _penalize_repetition(logits, rows)
+    adjust(logits, rows)
     methods = [_method(row.sampling) if ok else None for row, ok in zip(rows, finite, strict=True)]
     choices: dict[int, Choice] = {}
     for method in filter(None, set(methods)):
         indices = [index for index, own in enumerate(methods) if own is method]
         choices.update(zip(indices, method(*_subset(logits, rows, indices)), strict=True))
     return [choices.get(index) for index in range(len(rows))]
+
+
+def score(logits: Tensor, tokens: Sequence[int], num_alternatives: int) -> list[Choice]:
+    """The model's own logprobs of given tokens, one for each row."""
+    picks = torch.tensor(tokens, device=logits.device)[:, None]
+    return _choices(logits.float(), picks, [Row(Sampling(), (), num_alternatives)] * len(tokens))
 
 
 def uniform(seed: int, position: int) -> float:
@@ -55,19 +55,9 @@ def uniform(seed: int, position: int) -> float:
 def _method(sampling: Sampling) -> Callable[[Tensor, Sequence[Row]], list[Choice]]:
     if sampling.temperature < MIN_TEMPERATURE:
         return _greedy
+    if sampling.typical_p < 1:
+        return _typical
     return _filtered if sampling.top_k or sampling.top_p < 1 or sampling.min_p else _unfiltered
-
-
-def _penalize_repetition(logits: Tensor, rows: Sequence[Row]) -> None:
-    penalized = [index for index, row in enumerate(rows) if row.sampling.repetition_penalty != 1]
-    if not penalized:
-        return
-    histories = [np.array(rows[index].history) for index in penalized]
-    owners = torch.from_numpy(np.repeat(penalized, [len(ids) for ids in histories])).to(logits.device)
-    ids = torch.from_numpy(np.concatenate(histories)).to(logits.device)
-    penalty = _column(logits, [max(row.sampling.repetition_penalty, FLOAT32.tiny) for row in rows])[owners, 0]
-    seen = logits[owners, ids]
-    logits[owners, ids] = torch.where(seen < 0, seen * penalty, seen / penalty).clamp(FLOAT32.min, FLOAT32.max)
 
 
 def _greedy(logits: Tensor, rows: Sequence[Row]) -> list[Choice]:
@@ -86,10 +76,27 @@ def _filtered(logits: Tensor, rows: Sequence[Row]) -> list[Choice]:
     choices = _choices(scores, _draw(scores, rows), rows, ids)
     if unsure:
         logits, rows = _subset(logits, rows, unsure)
-        floor, _ = _floor(_descending(logits), logits, rows)
-        for index, choice in zip(unsure, _unfiltered(logits.masked_fill(logits < floor, -math.inf), rows), strict=True):
+        for index, choice in zip(unsure, _unfiltered(_filter_all(logits, rows), rows), strict=True):
             choices[index] = choice
     return choices
+
+
+def _typical(logits: Tensor, rows: Sequence[Row]) -> list[Choice]:
+    """After the other filters, keeps the tokens whose surprise is nearest to the expected one."""
+    scores = _heat(_filter_all(logits, rows), rows)
+    logprobs, probabilities = scores.log_softmax(dim=1), scores.softmax(dim=1)
+    entropy = -(probabilities * logprobs).nan_to_num(0).cumsum(dim=1)[:, -1:]
+    distance = (logprobs + entropy).abs()
+    nearest, order = distance.sort(dim=1, stable=True)
+    short = probabilities.gather(1, order).cumsum(dim=1) < column(logits, [row.sampling.typical_p for row in rows])
+    furthest = nearest.gather(1, short.sum(dim=1, keepdim=True).clamp(max=logits.shape[1] - 1))
+    scores = scores.masked_fill(distance > furthest, -math.inf)
+    return _choices(scores, _draw(scores, rows), rows)
+
+
+def _filter_all(logits: Tensor, rows: Sequence[Row]) -> Tensor:
+    floor, _ = _floor(_descending(logits), logits, rows)
+    return logits.masked_fill(logits < floor, -math.inf)
 
 
 def _floor(best: Tensor, logits: Tensor, rows: Sequence[Row]) -> tuple[Tensor, list[int]]:
@@ -106,8 +113,8 @@ def _floor(best: Tensor, logits: Tensor, rows: Sequence[Row]) -> tuple[Tensor, l
         share = _heat(*_subset(logits, rows, uncut)).softmax(dim=1).amax(dim=1, keepdim=True)
         probabilities[uncut] *= share / probabilities[uncut, :1]
 
-    top_p = _column(best, [row.sampling.top_p if row.sampling.top_p < 1 else math.inf for row in rows])
-    min_p = _column(best, [row.sampling.min_p for row in rows])
+    top_p = column(best, [row.sampling.top_p if row.sampling.top_p < 1 else math.inf for row in rows])
+    min_p = column(best, [row.sampling.min_p for row in rows])
     passes = (probabilities.cumsum(dim=1) - probabilities < top_p) & (probabilities >= min_p * probabilities[:, :1])
     passes &= in_top_k
     passes[:, 0] = True
@@ -123,12 +130,12 @@ def _descending(logits: Tensor) -> Tensor:
 
 def _heat(logits: Tensor, rows: Sequence[Row]) -> Tensor:
     """Apply the temperature below the best logit, where a tiny one cannot overflow upwards."""
-    return (logits - logits.amax(dim=1, keepdim=True)) / _column(logits, [row.sampling.temperature for row in rows])
+    return (logits - logits.amax(dim=1, keepdim=True)) / column(logits, [row.sampling.temperature for row in rows])
 
 
 def _draw(scores: Tensor, rows: Sequence[Row]) -> Tensor:
     cumulative = scores.softmax(dim=1).cumsum(dim=1)
-    draws = _column(scores, [uniform(row.sampling.seed, len(row.history)) for row in rows])
+    draws = column(scores, [uniform(row.sampling.seed, len(row.history)) for row in rows])
     return torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True)
 
 
@@ -152,7 +159,3 @@ def _subset(logits: Tensor, rows: Sequence[Row], indices: list[int]) -> tuple[Te
 
 def _where(condition: Tensor) -> list[int]:
     return condition.nonzero()[:, 0].tolist()
-
-
-def _column(like: Tensor, values: list[float]) -> Tensor:
-    return like.new_tensor([[min(value, FLOAT32.max)] for value in values])

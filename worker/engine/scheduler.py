@@ -22,12 +22,13 @@ class Work(NamedTuple):
 class Scheduler:
     """Both lists are in order of priority, and within that old before young."""
 
-    def __init__(self, capacity: Capacity) -> None:
+    def __init__(self, capacity: Capacity, *, share_prefixes: bool = True) -> None:
+        self._share_prefixes = share_prefixes
         self.capacity = capacity
         self.pool = PagePool(capacity.num_pages)
         self.waiting: list[Sequence] = []  # these hold no pages
         self.running: list[Sequence] = []
-        self.num_preemptions = 0
+        self.num_admissions = self.num_preemptions = 0
         self.num_background_tokens = 0
 
     def add(self, sequence: Sequence) -> None:
@@ -47,14 +48,18 @@ class Scheduler:
         self._grow()
         self._admit()
         plan: list[Work] = []
-        prefill_left = self.capacity.max_prefill_tokens
+        prefill_left, scored_left = self.capacity.max_prefill_tokens, self.capacity.max_scored_tokens
         for priority, sequences in groupby(self.running, _PRIORITY):
             left = self._background_allowance(plan) if priority is Priority.BACKGROUND else UNLIMITED
             for sequence in sequences:
-                prefilling = sequence.num_pending > 1
-                if count := min(sequence.num_pending, left, prefill_left if prefilling else 1):
+                count = 1
+                if sequence.num_pending > 1:
+                    scoring = sequence.num_scored is not None
+                    count = min(sequence.num_pending, left, prefill_left, scored_left if scoring else UNLIMITED)
+                    prefill_left, scored_left = prefill_left - count, scored_left - count * scoring
+                if count and left:
                     plan.append(Work(sequence, count))
-                    left, prefill_left = left - count, prefill_left - count * prefilling
+                    left -= count
             if priority is Priority.ALONE:
                 break
         return sorted(plan, key=lambda work: work.sequence.num_pending > 1)
@@ -111,9 +116,10 @@ class Scheduler:
                 self._preempt_last()
 
     def _reusable_hashes(self, sequence: Sequence) -> list[bytes]:
-        """The last token is always computed, since its logits are needed."""
+        """A position whose logits are needed must be computed: the last, and those still to be scored."""
+        reusable = len(sequence.tokens) - 1 if sequence.num_scored is None else sequence.num_scored
         page_size = self.capacity.page_size
-        return sequence.page_hashes(page_size)[: (len(sequence.tokens) - 1) // page_size]
+        return sequence.page_hashes(page_size)[: reusable // page_size] if self._share_prefixes else []
 
     def _prefix_is_coming(self, sequence: Sequence, others: list[Sequence]) -> bool:
         """Whether another sequence is about to compute the first page that this one lacks."""
@@ -137,6 +143,7 @@ class Scheduler:
         sequence.num_computed = len(shared) * self.capacity.page_size
         if sequence.num_cached is None:
             sequence.num_cached = sequence.num_computed
+        self.num_admissions += 1
         self.waiting.remove(sequence)
         insort(self.running, sequence, key=_PRIORITY)
         return True

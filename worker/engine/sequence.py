@@ -20,6 +20,7 @@ class Sequence:
     pages: list[int] = field(default_factory=list)
     num_computed: int = 0  # tokens whose keys and values are in `pages`
     num_cached: int | None = None  # tokens found in the prefix cache at its first admission
+    num_scored: int | None = None  # while its prompt is being scored: the positions whose logits have been seen
     _hashes: list[bytes] = field(default_factory=list)
 
     @property

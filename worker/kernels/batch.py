@@ -14,7 +14,7 @@ class Chunk(NamedTuple):
     tokens: Sequence[int]
     start: int
     pages: Sequence[int]
-    wants_logits: bool = True  # those of its last token
+    num_logits: int = 1  # of its last tokens
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,8 @@ class BatchBuffers:
             positions[begin:end] = range(chunk.start, chunk.start + end - begin)
             owners[begin:end] = owner
             self._page_table[owner, : len(chunk.pages)] = chunk.pages
-            if chunk.wants_logits:
-                logit_rows[num_logits] = end - 1
-                num_logits += 1
+            logit_rows[num_logits : num_logits + chunk.num_logits] = range(end - chunk.num_logits, end)
+            num_logits += chunk.num_logits
         page_table = self._page_table[: len(chunks)]
         arrays = tokens[:end], positions[:end], owners[:end], page_table, logit_rows[:num_logits]
         return Batch(*(torch.from_numpy(array).to(self._device) for array in arrays))

@@ -28,7 +28,7 @@ class Decoder:
         max_tokens, max_pages = capacity.max_step_tokens, capacity.pages_for(capacity.max_length)
         widths = spec.hidden_size, spec.hidden_size, sum(spec.heads.widths), spec.heads.widths[0], spec.mlp_size
         self._activations = [buffer(max_tokens, width) for width in widths]
-        self._logits = buffer(capacity.max_sequences, spec.vocab_size)
+        self._logits = buffer(capacity.max_sequences + capacity.max_scored_tokens, spec.vocab_size)
         self._caches = [buffer(capacity.num_pages, *kernels.page_shape(spec.heads)) for _ in parameters.layers]
         self._batches = BatchBuffers(max_tokens, capacity.max_sequences, max_pages, kernels.device)
         self._rotary = _rotary_table(spec.rotary, capacity.max_length).to(kernels.device) if spec.rotary else None

@@ -19,6 +19,7 @@ class Capacity:
     max_sequences: int
     max_prefill_tokens: int  # in one step, beside the decodes
     max_background_tokens: int  # in a step that has interactive work, unless a quarter of that is more
+    max_scored_tokens: int = 64  # prompt tokens in one step whose logits are kept
 
     @property
     def max_step_tokens(self) -> int:
@@ -33,4 +34,4 @@ class Model(Protocol):
     vocab_size: int
 
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
-        """Logits, `[chunks that want them, vocabulary]`. The caller may change them until the next call."""
+        """Logits, `[tokens that want them, vocabulary]`. The caller may change them until the next call."""

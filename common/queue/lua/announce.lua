@@ -3,8 +3,7 @@
 -- Returns the pool's precision. If that is another, the worker is not listed.
 
 local worker, status, dtype, limit = unpack(ARGV)
-local pool_dtype, pool_limit, limiter, last_beat =
-  unpack(redis.call('HMGET', KEY.POOL, 'dtype', 'max_total_tokens', 'limiter', 'last_beat'))
+local pool_dtype, pool_limit, limiter = unpack(redis.call('HMGET', KEY.POOL, 'dtype', 'max_total_tokens', 'limiter'))
 
 redis.call('ZREMRANGEBYSCORE', KEY.WORKERS, '-inf', NOW_MS)
 if pool_dtype and pool_dtype ~= dtype and redis.call('ZCARD', KEY.WORKERS) > 0 then
@@ -17,10 +16,7 @@ redis.call('ZADD', KEY.WORKERS, NOW_MS + LEASE_MS, worker)
 if not limiter or tonumber(limit) < tonumber(pool_limit) or not redis.call('ZSCORE', KEY.WORKERS, limiter) then
   redis.call('HSET', KEY.POOL, 'dtype', dtype, 'max_total_tokens', limit, 'limiter', worker)
 end
-if not last_beat or NOW_MS - last_beat >= LEASE_MS / 2 then
-  redis.call('HSET', KEY.POOL, 'beating_since', NOW_MS)
-end
-redis.call('HSET', KEY.POOL, 'last_beat', NOW_MS)
+pulse()
 
 for _, lane in ipairs(LANES) do
   for _, consumer in ipairs(redis.pcall('XINFO', 'CONSUMERS', KEY.QUEUE .. lane, GROUP)) do

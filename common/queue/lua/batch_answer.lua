@@ -7,6 +7,7 @@ while has_arguments() do
   if redis.call('HDEL', KEY.BATCH_WINDOW .. id, number) == 1 then
     redis.call('HDEL', KEY.BATCH_JOBS .. id, number)
     redis.call('HSET', KEY.BATCH_ANSWERS .. id, outcome .. ':' .. number, answer)
+    charge(id, (redis.call('HGET', KEY.CHARGES, id) or 0) + #answer)
     redis.call('HINCRBY', KEY.BATCH .. id, outcome, 1)
   end
 end

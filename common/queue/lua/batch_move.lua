@@ -20,4 +20,5 @@ if final then
   redis.call('UNLINK', KEY.BATCH_LINES .. id, KEY.BATCH_WINDOW .. id, KEY.BATCH_JOBS .. id, KEY.BATCH_ANSWERS .. id)
   redis.call('SREM', KEY.OPEN_BATCHES, id)
   redis.call('EXPIRE', batch, ttl)
+  charge(id, 0)
 end

@@ -35,7 +35,10 @@ local function strikes_out(id, index, logged)
   if not old_fence or logged ~= inherited then
     return false
   end
-  if redis.call('HINCRBY', job, strikes_field, strikes and 1 or 0) < MAX_STRIKES then
+  local was_on_trial = strikes and true
+  strikes = was_on_trial and strikes + 1 or 0
+  redis.call('HSET', job, strikes_field, strikes)
+  if strikes < MAX_STRIKES then
     return false
   end
   local message = 'The request was given up: ' .. MAX_STRIKES .. ' workers died while running it alone'
@@ -60,15 +63,17 @@ end
 
 local function take(id, index, lane, logged)
   local job = KEY.JOB .. id
-  local attempts = math.max(redis.call('HINCRBY', job, 'claims:' .. index, 1), redis.call('HGET', job, 'attempts'))
+  local attempt = redis.call('HINCRBY', job, 'claims:' .. index, 1)
+  local attempts = math.max(attempt, redis.call('HGET', job, 'attempts'))
   redis.call('HSET', job, 'fence:' .. index, fence, 'inherited:' .. index, logged,
     'status', 'running', 'worker', worker, 'attempts', attempts)
   redis.call('HSETNX', job, 'started', NOW_MS)
-  local request, strikes = unpack(redis.call('HMGET', job, 'request:' .. index, 'strikes:' .. index))
+  local request, strikes, created, traceparent =
+    unpack(redis.call('HMGET', job, 'request:' .. index, 'strikes:' .. index, 'created', 'traceparent'))
   local log = logged ~= '0' and not has_log[id] and redis.call('LRANGE', KEY.LOG .. id, 0, -1) or {}
   has_log[id] = has_log[id] or #log > 0 -- sent once, with the first of a job's sequences to need it
   on_trial = strikes and true
-  table.insert(claimed, { id, index, lane, request, log, on_trial and 1 or 0 })
+  table.insert(claimed, { id, log, index, lane, request, on_trial and 1 or 0, attempt, created, traceparent })
 end
 
 -- Says whether it stopped before the lane was empty.

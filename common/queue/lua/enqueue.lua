@@ -1,8 +1,9 @@
 -- Adds a job and an entry for each of its sequences. Returns 0 if there is no room for it.
--- Arguments: id, lane, dialect, ttl, webhook, the bytes to reserve (0 for a direct request), the limits on
+-- Arguments: id, lane, dialect, ttl, webhook, traceparent, the bytes to reserve (0 for a direct request), the limits on
 -- sequences and on bytes, the number of sequences, then each one's prompt length, request and prefix hashes.
 
-local id, lane, dialect, ttl, webhook = next_argument(), next_argument(), next_argument(), next_argument(), next_argument()
+local id, lane, dialect = next_argument(), next_argument(), next_argument()
+local ttl, webhook, traceparent = next_argument(), next_argument(), next_argument()
 local reserved, max_sequences, max_bytes = tonumber(next_argument()), tonumber(next_argument()), tonumber(next_argument())
 local job, queue, size = KEY.JOB .. id, KEY.QUEUE .. lane, tonumber(next_argument())
 local OVERHEAD_BYTES = 1024 -- of a job's keys and fields
@@ -15,9 +16,7 @@ local function lane_is_full()
 end
 
 local function store_is_full()
-  for _, expired in ipairs(redis.call('ZRANGE', KEY.EXPIRIES, '-inf', NOW_MS, 'BYSCORE', 'LIMIT', 0, 100)) do
-    charge(expired, 0)
-  end
+  forget_expired()
   local used = tonumber(redis.call('HGET', KEY.POOL, 'bytes') or 0)
   return used > 0 and used + reserved > max_bytes
 end
@@ -40,7 +39,7 @@ if lane_is_full() or (reserved > 0 and store_is_full()) then
 end
 
 redis.call('HSET', job, 'status', 'queued', 'lane', lane, 'dialect', dialect, 'ttl', ttl, 'created', NOW_MS,
-  'size', size, 'open', size, 'attempts', 0, 'bytes', OVERHEAD_BYTES + #dialect + #webhook)
+  'size', size, 'open', size, 'attempts', 0, 'traceparent', traceparent, 'bytes', OVERHEAD_BYTES + #dialect + #webhook)
 if reserved > 0 then
   redis.call('ZREM', KEY.EXPIRIES, id) -- an idempotency key may bring back the id of a job that has expired
   charge(id, OVERHEAD_BYTES + reserved)

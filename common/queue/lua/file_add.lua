@@ -7,10 +7,7 @@ if redis.call('EXISTS', KEY.FILE .. id) == 1 then -- sent again, or written by t
   redis.call('UNLINK', KEY.DRAFT .. draft)
   return 1
 end
-for _, expired in ipairs(redis.call('ZRANGE', KEY.EXPIRIES, '-inf', NOW_MS, 'BYSCORE')) do
-  charge(expired, 0)
-  redis.call('ZREM', KEY.FILES, expired)
-end
+forget_expired()
 if limit ~= '0' and (redis.call('HGET', KEY.POOL, 'bytes') or 0) + size > tonumber(limit) then
   redis.call('UNLINK', KEY.DRAFT .. draft)
   return 0

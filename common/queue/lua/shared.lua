@@ -33,6 +33,15 @@ local function wake_workers()
   redis.call('PUBLISH', KEY.WAKE, '')
 end
 
+-- Notes that Redis is being reached, and since when without a break.
+local function pulse()
+  local last = redis.call('HGET', KEY.POOL, 'last_beat')
+  if not last or NOW_MS - last >= LEASE_MS / 2 then
+    redis.call('HSET', KEY.POOL, 'beating_since', NOW_MS)
+  end
+  redis.call('HSET', KEY.POOL, 'last_beat', NOW_MS)
+end
+
 -- After an outage every lease and watch looks lapsed. Their owners get a lease's time to renew them.
 local function is_settled()
   local last, since = unpack(redis.call('HMGET', KEY.POOL, 'last_beat', 'beating_since'))
@@ -62,7 +71,7 @@ local function close_sequence(id, index)
   end
 end
 
--- Sets the bytes that a submitted job counts for, until it expires or is erased.
+-- Sets the bytes that a submitted job, a file or a batch counts for, until it expires or is erased.
 local function charge(id, bytes)
   redis.call('HINCRBY', KEY.POOL, 'bytes', bytes - (redis.call('HGET', KEY.CHARGES, id) or 0))
   if bytes > 0 then
@@ -70,6 +79,13 @@ local function charge(id, bytes)
   else
     redis.call('HDEL', KEY.CHARGES, id)
     redis.call('ZREM', KEY.EXPIRIES, id)
+  end
+end
+
+local function forget_expired()
+  for _, id in ipairs(redis.call('ZRANGE', KEY.EXPIRIES, '-inf', NOW_MS, 'BYSCORE', 'LIMIT', 0, 100)) do
+    charge(id, 0)
+    redis.call('ZREM', KEY.FILES, id)
   end
 end
 

@@ -7,6 +7,7 @@ from common.generation import Request, Sampling
 from tests.support.checkpoints import SMOLLM, oracle, save_tiny
 from tests.support.engines import load_engine, run_all
 from worker.engine.engine import Failure
+from worker.engine.sequence import Priority
 
 
 def request(seed, prompt_length=40, new_tokens=40):
@@ -45,12 +46,29 @@ def test_greedy_output_is_that_of_transformers(tiny):
     assert [token.id for token in run_all(load_engine(tiny), {"a": Request(prompt, 30)})["a"]] == expected.tolist()
 
 
+@pytest.mark.parametrize("preempted", [False, True])
+def test_a_prompt_is_scored_a_chunk_at_a_time_whatever_is_cached(tiny, preempted):
+    engine, prompt = load_engine(tiny, max_batch_total_tokens=400), request(5, 300).prompt
+    run_all(engine, {"warm": Request(prompt, 1)})
+    engine.add("a", Request(prompt, 2, num_alternatives=2, score_prompt=True), priority=Priority.BACKGROUND)
+    assert engine.step() == {}
+    outputs = run_all(engine, {"urgent": request(6, 350 if preempted else 5, 5)}, also=["a"])
+    assert engine.scheduler.num_preemptions == preempted
+
+    logprobs = oracle(tiny)(torch.tensor([prompt])).logits[0].log_softmax(1)
+    (first, *scored), second = outputs["a"][0].prompt, outputs["a"][1]
+    assert (first.id, first.logprob, second.prompt) == (prompt[0], None, ())
+    assert [token.logprob for token in scored] == pytest.approx(logprobs[range(299), prompt[1:]].tolist(), abs=1e-4)
+    assert [token.alternatives[0].id for token in scored] == logprobs[:-1].argmax(1).tolist()
+    assert outputs["a"][0].id == logprobs[-1].argmax()
+
+
 def test_a_sequence_carries_on_from_any_token(tiny):
     engine = load_engine(tiny)
     whole = run_all(engine, {"a": request(4)})["a"]
     for cut in range(1, len(whole)):
         engine.add("a", request(4), [token.id for token in whole[:cut]])
-        assert engine.step()["a"][:-1] == whole[cut][:-1]
+        assert engine.step()["a"]._replace(finish=None) == whole[cut]._replace(finish=None)
         engine.remove("a")
     assert engine.scheduler.pool.num_free == engine.scheduler.pool.num_pages
 

@@ -6,15 +6,20 @@ import torch
 from transformers import (
     MinPLogitsWarper,
     RepetitionPenaltyLogitsProcessor,
+    SequenceBiasLogitsProcessor,
     TemperatureLogitsWarper,
     TopKLogitsWarper,
     TopPLogitsWarper,
+    TypicalLogitsWarper,
+    WatermarkLogitsProcessor,
 )
 
 from common.generation import Sampling
-from worker.engine.sampler import Row, sample
+from worker.engine.adjustments import Row
+from worker.engine.sampler import sample
 
 VOCAB = 3000
+WATERMARK = WatermarkLogitsProcessor(VOCAB, "cpu", greenlist_ratio=0.5, bias=2.0)
 
 
 def random_row(chance, num_alternatives=0):
@@ -25,17 +30,27 @@ def random_row(chance, num_alternatives=0):
         min_p=chance.choice([0, 0, 0.001, 0.2]),
         repetition_penalty=chance.choice([1, 1, 0.7, 1.5]),
         seed=chance.getrandbits(64),
+        typical_p=chance.choice([1, 1, 1, 0.3, 0.9]),
+        logit_bias=chance.choice([(), ((5, 9.0), (77, -100.0))]),
+        watermark=chance.choice([None] * 9 + [(0.5, 2.0)]),
     )
     return Row(sampling, [chance.randrange(VOCAB) for _ in range(chance.randint(1, 600))], num_alternatives)
 
 
 def expected_logprobs(logits, row):
     sampling = row.sampling
-    steps = [RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))]
+    steps = [WATERMARK] if sampling.watermark else []
+    steps += [RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))]
+    steps += (
+        [SequenceBiasLogitsProcessor([[[id_], bias] for id_, bias in sampling.logit_bias])]
+        if sampling.logit_bias
+        else []
+    )
     if sampling.temperature:
         steps += [TemperatureLogitsWarper(float(sampling.temperature)), TopKLogitsWarper(sampling.top_k or VOCAB)]
         steps += [TopPLogitsWarper(sampling.top_p)] if sampling.top_p < 1 else []
         steps += [MinPLogitsWarper(sampling.min_p)]
+        steps += [TypicalLogitsWarper(sampling.typical_p)] if sampling.typical_p < 1 else []
     scores = logits[None].double()
     for step in steps:
         scores = step(torch.tensor([row.history]), scores)
@@ -103,3 +118,10 @@ def test_logits_that_are_not_finite_fail_their_row_only(poison):
     logits = torch.tensor([[0.0, 9.0], [poison, 0.0], [9.0, 0.0]])
     first, second, third = sample(logits, [Row(Sampling(), [0]), Row(Sampling(1.0), [0]), Row(Sampling(1.0), [0])])
     assert (first.id, second, third.id) == (1, None, 0)
+
+
+def test_frequency_and_presence_penalties_count_the_output_only():
+    row = Row(Sampling(frequency_penalty=0.5, presence_penalty=0.25), [0, 0, 1, 1, 1, 2], 4, prompt_length=2)
+    (choice,) = sample(torch.zeros(1, 4), [row])
+    expected = torch.tensor([0, -1.75, -0.75, 0]).log_softmax(0).tolist()
+    assert [dict(choice.alternatives)[id_] for id_ in range(4)] == pytest.approx(expected)

@@ -56,7 +56,7 @@ def worst_error(model, reference, ids):
         errors.extend((row - right).abs().max() for row, right in zip(logits, wanted, strict=True))
 
     compare([Chunk(ids, 0, range(30, 40))], expected[-1])
-    compare([Chunk(ids[:7], 0, pages, wants_logits=False)])
+    compare([Chunk(ids[:7], 0, pages, num_logits=0)])
     compare([Chunk(ids[7:70], 7, pages)], expected[69])
     # A decode beside a prompt that starts from the first one's pages.
     sharing = pages[:4] + list(range(41, 47))

@@ -1,0 +1,86 @@
+"""TGI's settings that have no twin here. One for a missing feature is refused; an obsolete one gets a warning."""
+
+import argparse
+import os
+from typing import Any, NamedTuple
+
+from cli.flags import SWITCH, flag
+from common.errors import StartupError
+
+
+class Unused(NamedTuple):
+    why: str
+    refused: bool = False
+    harmless: tuple[str, ...] = ()  # values that ask for what we do anyway
+    is_switch: bool = False
+
+
+_CHUNKED = Unused("prompts are read in chunks between decodes")
+_PLUMBING = Unused("our processes talk through Redis")
+_NGROK_0_9 = Unused("it is gone from TGI too; use --ngrok-edge", refused=True)
+_ROTARY = Unused("the rotary scaling is that of config.json", refused=True)
+
+UNUSED = {
+    "waiting_served_ratio": _CHUNKED,
+    "max_waiting_tokens": _CHUNKED,
+    "prefill_chunking": _CHUNKED._replace(harmless=("true", "1"), is_switch=True),
+    "shard_uds_path": _PLUMBING,
+    "master_addr": _PLUMBING,
+    "master_port": _PLUMBING,
+    "prometheus_port": Unused("metrics are on the main port"),
+    "usage_stats": Unused("we send none", harmless=("off",)),
+    "enable_prefill_logprobs": Unused("they are always given on request", harmless=("true",), is_switch=True),
+    "attention": Unused("--kernels chooses the attention"),
+    "tgi_wiggle_room": Unused("--cache-memory-fraction sizes the cache"),
+    "quantize": Unused("only 16- and 32-bit weights are served", refused=True),
+    "kv_cache_dtype": Unused("the cache has the activations' precision", refused=True),
+    "speculate": Unused("there is no speculation", refused=True, harmless=("0",)),
+    "rope_scaling": _ROTARY,
+    "rope_factor": _ROTARY,
+    "lora_adapters": Unused("adapters are not served; merge one into its base", refused=True),
+    "trust_remote_code": Unused("no remote code is run", refused=True, harmless=("false", "0"), is_switch=True),
+    "sharded": Unused("a worker has one device; use --workers", refused=True, harmless=("false", "0")),
+    "num_shard": Unused("a worker has one device; use --workers", refused=True, harmless=("1",)),
+    "cuda_graphs": Unused("there are no CUDA graphs", refused=True, harmless=("0",)),
+    "ngrok_domain": _NGROK_0_9,
+    "ngrok_username": _NGROK_0_9,
+    "ngrok_password": _NGROK_0_9,
+}
+
+# Other names for variables: the SageMaker and Vertex images', and older ones.
+VARIABLES = {
+    "HF_MODEL_ID": "MODEL_ID",
+    "HF_MODEL_REVISION": "REVISION",
+    "HF_MODEL_QUANTIZE": "QUANTIZE",
+    "HF_MODEL_TRUST_REMOTE_CODE": "TRUST_REMOTE_CODE",
+    "SM_NUM_GPUS": "NUM_SHARD",
+    "AIP_HTTP_PORT": "PORT",
+    "HF_API_TOKEN": "HF_TOKEN",
+}
+
+
+def add_unused_flags(parser: argparse.ArgumentParser) -> None:
+    for name, unused in UNUSED.items():
+        parser.add_argument(
+            flag(name), default=argparse.SUPPRESS, help=argparse.SUPPRESS, **SWITCH if unused.is_switch else {}
+        )
+
+
+def rename_variables() -> None:
+    """They are taken out of the environment, so that a child does not meet them again."""
+    for theirs, ours in VARIABLES.items():
+        if value := os.environ.pop(theirs, None):
+            os.environ[ours] = value
+
+
+def take_unused(flags: dict[str, Any]) -> list[str]:
+    """Removes them from the flags and the environment, and returns the warnings that are due."""
+    warnings = []
+    for name, unused in UNUSED.items():
+        source = flag(name) if name in flags else f"the variable {name.upper()}"
+        value = flags.pop(name, os.environ.pop(name.upper(), ""))
+        if value and value.lower() not in unused.harmless:
+            if unused.refused:
+                raise StartupError(f"{source} is not supported, since {unused.why}: leave it out")
+            warnings.append(f"{source} has no effect, since {unused.why}")
+    return warnings

@@ -1,0 +1,135 @@
+"""Grammars and tools, on models that know nothing: whatever is valid is the grammar's doing."""
+
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
+
+import jsonschema
+import openai
+import pydantic
+import pytest
+
+from tests.support.checkpoints import TEMPLATE, VOCAB_SIZE, save_tiny
+from tests.support.http import chat, native
+
+WORD = {"type": "string", "maxLength": 6}
+SCHEMAS = [
+    {"type": "integer"},
+    {"type": "number"},
+    {"enum": ["a", 1, None, "é"]},
+    {"type": "string", "format": "date"},
+    {"type": "string", "pattern": "^[a-c]{2}-[0-9]+$"},
+    {"type": "array", "items": {"type": "boolean"}, "minItems": 1},
+    {"properties": {"a": WORD, "b": {"type": "number", "minimum": 0, "maximum": 1}}, "required": ["b"]},
+    {"anyOf": [WORD, {"type": "array", "prefixItems": [WORD, {"const": 3}], "items": False}]},
+    {"$ref": "#/$defs/n", "$defs": {"n": {"type": "object", "properties": {"v": WORD, "next": {"$ref": "#/$defs/n"}}}}},
+    {"type": "object", "additionalProperties": {"type": "integer"}},
+]
+ARGUMENTS = {"type": "object", "properties": {"unit": {"enum": ["C", "F"]}, "city": WORD}, "required": ["city"]}
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "parameters": ARGUMENTS}},
+    {"type": "function", "function": {"name": "time"}},
+]
+ASK = {"model": "tgi", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2500}
+
+
+def client_of(api):
+    return openai.OpenAI(base_url=f"{api.url}/v1", api_key="none", max_retries=0)
+
+
+def test_two_hundred_outputs_validate_or_say_length(api):
+    def ask(seed):
+        schema = SCHEMAS[seed % len(SCHEMAS)]
+        body = chat(
+            seed=seed, max_tokens=150, response_format={"type": "json_schema", "json_schema": {"schema": schema}}
+        )
+        (choice,) = api.http.post("/v1/chat/completions", json=body).json()["choices"]
+        if choice["finish_reason"] == "stop":
+            jsonschema.validate(json.loads(choice["message"]["content"]), schema)
+        return choice["finish_reason"]
+
+    with ThreadPoolExecutor(16) as threads:
+        reasons = list(threads.map(ask, range(200)))
+    assert set(reasons) <= {"stop", "length"}
+    assert reasons.count("stop") > 150
+
+
+def test_tgi_s_spellings(api):
+    def generate(type_, value, **parameters):
+        body = native(grammar={"type": type_, "value": value}, max_new_tokens=200, do_sample=True, seed=1, **parameters)
+        return api.http.post("/generate", json=body).json()["generated_text"]
+
+    assert re.fullmatch(r"(yes|no)/\d{50}\n", generate("regex", "(yes|no)/[0-9]{50}\n"))
+    text = generate("json", ARGUMENTS)
+    jsonschema.validate(json.loads(text), ARGUMENTS)
+    assert text == generate("json_object", json.dumps(ARGUMENTS)) == generate("json_schema", {"schema": ARGUMENTS})
+
+
+def test_a_number_cannot_go_on_for_ever(api):
+    seven = api.http.post("/tokenize", json={"inputs": "7"}).json()[-1]["id"]
+    body = chat(
+        max_tokens=300, logit_bias={str(seven): 100}, response_format={"type": "json", "value": {"type": "integer"}}
+    )
+    assert api.http.post("/v1/chat/completions", json=body).json()["choices"][0]["message"]["content"] == "7" * 40
+
+
+def test_parse(api):
+    class Pet(pydantic.BaseModel):
+        kind: Literal["cat", "dog"]
+        legs: int = pydantic.Field(ge=0, le=4)
+
+    assert isinstance(client_of(api).chat.completions.parse(**ASK, response_format=Pet).choices[0].message.parsed, Pet)
+
+
+def calls_of(message):
+    return [(call.function.name, call.function.arguments) for call in message.tool_calls or []]
+
+
+def check_turn(client, **request):
+    """The whole answer, having seen that a stream gives the same."""
+    (whole,) = client.chat.completions.create(**ASK, **request).choices
+    with client.chat.completions.stream(**ASK, **request) as stream:
+        (joined,) = stream.get_final_completion().choices
+    assert calls_of(joined.message) == calls_of(whole.message)
+    assert (joined.message.content or None, joined.finish_reason) == (
+        whole.message.content or None,
+        whole.finish_reason,
+    )
+    for name, arguments in calls_of(whole.message):
+        jsonschema.validate(json.loads(arguments), {"weather": ARGUMENTS, "time": {"const": {}}}[name])
+    return whole
+
+
+def test_tool_choices(api):
+    client, counts = client_of(api), set()
+    for seed in range(8):
+        turn = check_turn(client, tools=TOOLS, tool_choice="required", seed=seed)
+        assert (turn.finish_reason, turn.message.content) == ("tool_calls", None)
+        assert len({call.id for call in turn.message.tool_calls}) == len(turn.message.tool_calls)
+        counts.add(len(turn.message.tool_calls))
+        assert (
+            len(
+                check_turn(
+                    client, tools=TOOLS, tool_choice="required", seed=seed, parallel_tool_calls=False
+                ).message.tool_calls
+            )
+            == 1
+        )
+    assert max(counts) > 1
+    forced = check_turn(client, tools=TOOLS, tool_choice={"type": "function", "function": {"name": "time"}}, seed=1)
+    assert calls_of(forced.message) == [("time", "{}")]
+    brief = {"seed": 1, "logit_bias": {1: 4}}
+    assert check_turn(client, tools=TOOLS, tool_choice="none", **brief) == check_turn(client, **brief)
+    assert check_turn(client, tools=TOOLS, **brief).finish_reason == "stop"
+
+
+@pytest.mark.parametrize("markers", [["<tool_call>", "</tool_call>"], ["[TOOL_CALLS]"]], ids=["Qwen", "Mistral"])
+def test_a_reasoning_model_thinks_and_then_calls_in_its_own_syntax(cluster, tmp_path, markers):
+    template = f"{{# {markers[0]} </think> #}}{{{{ tools | tojson }}}}{TEMPLATE}<think>"
+    cluster.settings["model_id"] = str(save_tiny(tmp_path / "model", template=template, markers=["</think>", *markers]))
+    cluster.worker()
+    client, bias = client_of(cluster.api()), {VOCAB_SIZE: 3, VOCAB_SIZE + 1: 100}
+    turn = check_turn(client, tools=TOOLS, seed=3, logit_bias=bias, parallel_tool_calls=False)
+    assert (turn.finish_reason, turn.message.content, len(turn.message.tool_calls)) == ("tool_calls", None, 1)
+    assert turn.message.reasoning_content

@@ -12,6 +12,7 @@ x-tokenmill: &tokenmill
     MODEL_ID: ${MODEL_ID:-HuggingFaceTB/SmolLM2-135M-Instruct}
     REVISION: ${REVISION:-}
     HF_TOKEN: ${HF_TOKEN:-}
+    API_KEY: ${API_KEY:-}
     THREADS: ${THREADS:-}
   volumes:
     - models:/data

@@ -1,17 +1,23 @@
 """Regular expressions and JSON schemas, as grammars that llguidance has checked."""
 
+import copy
 import json
+import re
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import pydantic_core
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLTokenizer
+from pydantic import Field
 
 from api.dialects.base import Fields, Json
 from api.errors import invalid
 from api.model import Model
-from common.errors import first_line
+from common.grammars import LIMITS
 
-MAX_GRAMMAR_BYTES = 256 * 1024
+MAX_GRAMMAR_BYTES, MAX_GRAMMAR_OBJECTS = 256 * 1024, 4000
+FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+COMBINERS = {"$ref", "anyOf", "oneOf"}
 # Left to itself, JSON may hold whitespace for ever.
 JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -22,6 +28,7 @@ class Format(Fields):
     type: Literal["text", "regex", "json", "json_object", "json_schema"]
     value: Any = None
     json_schema: Json | None = None
+    schema_: Json | None = Field(default=None, alias="schema")
 
     def rule(self, field: str) -> str | None:
         """What the output must be, in llguidance's Lark."""
@@ -30,8 +37,13 @@ class Format(Fields):
         if self.type == "regex":
             if not isinstance(self.value, str):
                 raise invalid(f"`{field}.value` should be a regular expression")
+            if (len(self.value) - len(self.value.rstrip("\\"))) % 2:
+                raise invalid(f"`{field}.value` ends in a lone backslash")
             return regex_rule(self.value)
-        schema = self.json_schema if self.value is None else self.value
+        return json_rule(self._schema(field))
+
+    def _schema(self, field: str) -> Json:
+        schema = next((given for given in (self.value, self.json_schema, self.schema_) if given is not None), None)
         if isinstance(schema, str):
             try:
                 schema = pydantic_core.from_json(schema, allow_inf_nan=False)
@@ -40,11 +52,11 @@ class Format(Fields):
         if self.type == "json_schema":
             if not isinstance(schema, dict):
                 raise invalid(f"`{field}.json_schema` is required")
-            if "schema" in schema or self.value is None:
+            if "schema" in schema or schema.keys() <= {"name", "description", "strict"}:  # else it is the schema itself
                 schema = schema.get("schema")
         if not isinstance(schema, dict | None):
             raise invalid(f"`{field}` should hold a JSON schema, which is an object")
-        return json_rule({"type": "object"} if schema is None else schema)
+        return {"type": "object"} if schema is None else schema
 
 
 def regex_rule(pattern: str) -> str:
@@ -54,35 +66,60 @@ def regex_rule(pattern: str) -> str:
 
 
 def json_rule(schema: Json) -> str:
-    closed = schema if '"allOf"' in json.dumps(schema) else _close(schema)
-    return f"%json {json.dumps(closed | {'x-guidance': JSON_OPTIONS})}"
+    schema = copy.deepcopy(schema)
+    nodes = list(_nodes(schema))
+    # Where one object's properties are spread over several nodes, no node knows them all.
+    spread = any("allOf" in node or ("properties" in node and node.keys() & COMBINERS) for node in nodes)
+    for node in nodes:
+        if isinstance(node.get("format"), str) and node["format"] not in FORMATS:
+            del node["format"]  # it is only an annotation
+        values = node["enum"] if isinstance(node.get("enum"), list) else [node.get("const")]
+        if any(isinstance(value, int) and abs(value) > 2**53 for value in values):
+            raise invalid("a schema's `enum` or `const` has an integer above 2^53, which we cannot write exactly")
+        if isinstance(node.get("properties"), dict):
+            node.setdefault("type", "object")
+        if not spread:
+            _close(node)
+    return f"%json {json.dumps(schema | {'x-guidance': JSON_OPTIONS})}"
 
 
 def checked(lark: str, model: Model, field: str) -> str:
     if model.settings.disable_grammar_support:
         raise invalid(f"`{field}` needs a grammar, and the server was started with --disable-grammar-support")
-    if len(lark) > MAX_GRAMMAR_BYTES:
-        raise invalid(f"`{field}` makes a grammar of more than {MAX_GRAMMAR_BYTES} bytes")
-    grammar = LLMatcher.grammar_from_lark(lark)
-    if problem := LLMatcher.validate_grammar(grammar):
-        raise invalid(f"`{field}` is not a grammar that we can follow: {first_line(ValueError(problem))[:300]}")
+    if len(lark) > MAX_GRAMMAR_BYTES or lark.count("{") > MAX_GRAMMAR_OBJECTS:
+        raise invalid(f"`{field}` has more than {MAX_GRAMMAR_BYTES} bytes or {MAX_GRAMMAR_OBJECTS} objects")
+    # Forcing would turn text that spells a special token into that token.
+    grammar = LLMatcher.grammar_from_lark(f'%llguidance {{"no_forcing": true}}\n{lark}')
+    if lark.startswith("start: ") and "\n" not in lark:  # one rule names no tokens, so its first step can be tried
+        matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=LIMITS)
+        matcher.compute_bitmask()
+        problem = matcher.get_error()
+    else:
+        problem = LLMatcher.validate_grammar(grammar, limits=LIMITS)
+    if problem:
+        reason = " ".join(re.split(r"\n *\d+ \||\n<state>", problem)[0].split())
+        raise invalid(f"`{field}` is not a grammar that we can follow: {reason[:400]}")
     return grammar
 
 
-def _close(schema: Any) -> Any:
+def _nodes(schema: Any) -> Iterator[Json]:
+    """A schema and those within it."""
+    if isinstance(schema, list):
+        for part in schema:
+            yield from _nodes(part)
+    elif isinstance(schema, dict):
+        yield schema
+        for key, part in schema.items():
+            if key in ("properties", "patternProperties", "$defs", "definitions") and isinstance(part, dict):
+                yield from _nodes(list(part.values()))
+            elif key in ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf"):
+                yield from _nodes(part)
+
+
+def _close(node: Json) -> None:
     """Given a list of properties, write only those and not made-up ones, unless the schema asks for others."""
-    if not isinstance(schema, dict):
-        return schema
-    schema = dict(schema)
-    for key in "properties", "$defs", "definitions":
-        if isinstance(schema.get(key), dict):
-            schema[key] = {name: _close(part) for name, part in schema[key].items()}
-    if "items" in schema:
-        schema["items"] = _close(schema["items"])
-    properties, required = schema.get("properties"), schema.get("required", [])
+    properties, required = node.get("properties"), node.get("required", [])
     if isinstance(properties, dict) and isinstance(required, list):
-        extended = schema.keys() & {"anyOf", "oneOf", "$ref", "patternProperties", "minProperties"}
-        if not extended and all(isinstance(name, str) and name in properties for name in required):
-            schema.setdefault("additionalProperties", False)
-        schema.setdefault("type", "object")
-    return schema
+        wants_others = node.keys() & {"patternProperties", "minProperties"}
+        if not wants_others and all(isinstance(name, str) and name in properties for name in required):
+            node.setdefault("additionalProperties", False)

@@ -17,6 +17,7 @@ from api.feed import Feed
 from api.model import Model
 from api.relay import Relay
 from common.errors import ErrorType
+from common.grammars import deepen_stacks
 from common.metrics import Tally
 from common.queue import keys
 from common.queue.batches import Batches
@@ -46,6 +47,7 @@ class Service:
         self.directory, self.files, self.batches = Directory(redis), Files(redis), Batches(redis)
         self.pool = lru_cache(partial(Jobs, redis))
         self.relay = Relay(redis, self.outages, [self.pool(model.pool) for model in models])
+        deepen_stacks()
         self._tokenizers = ThreadPoolExecutor(settings.validation_workers, thread_name_prefix="tokenizer")
 
     def model(self, name: str | None = None) -> Model:

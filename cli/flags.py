@@ -65,11 +65,8 @@ def read_settings(settings: type[S], flags: Mapping[str, Any]) -> S:
 
 def as_variables(settings: Settings) -> dict[str, str]:
     """For a child process: unlike flags, these do not show a password to every user of the machine."""
-    values = settings.model_dump(mode="json").items()
-    return {
-        name.upper(): value if isinstance(value, str) else json.dumps(value) if value is not None else ""
-        for name, value in values
-    }
+    values = settings.model_dump(mode="json", exclude_none=True).items()
+    return {name.upper(): value if isinstance(value, str) else json.dumps(value) for name, value in values}
 
 
 def reference_page(settings: type[Settings]) -> str:

@@ -37,6 +37,7 @@ class Request:
     num_alternatives: int = 0
     score_prompt: bool = False
     grammar: str | None = None  # in llguidance's form
+    stop_until: str | None = None  # once this text has come, as at the start of a tool call, stop strings are off
 
 
 class FinishReason(StrEnum):

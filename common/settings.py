@@ -16,7 +16,7 @@ LOOPBACK = "127.0.0.1"
 
 def _level(text: str) -> str:
     """TGI's may be `warn`, or go on with levels for its Rust modules."""
-    level = text.lower().partition(",")[0]
+    level = text.lower().partition(",")[0].rpartition("=")[2]
     return {"warn": "warning", "trace": "debug"}.get(level, level)
 
 

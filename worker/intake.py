@@ -1,14 +1,18 @@
 """Brings claimed sequences into the engine. A grammar is compiled first, on a thread, so that no step waits for it."""
 
 import asyncio
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
+from common.grammars import deepen_stacks
 from common.queue.claims import Claim
 from common.queue.messages import Lane
 from worker.engine.engine import Engine, Failure
 from worker.engine.grammar import Constraint, GrammarFailed, Grammars
 from worker.engine.sequence import Priority
+
+BUSY_S = 0.05
 
 
 class Intake:
@@ -16,14 +20,18 @@ class Intake:
         self._engine = engine
         self._grammars = grammars
         self._on_ready = on_ready
+        deepen_stacks()
         self._compiler = ThreadPoolExecutor(2, thread_name_prefix="grammar")
+        self._last_put_at = 0.0
         self._pending: dict[str, tuple[Claim, asyncio.Future[Constraint] | None]] = {}
 
-    def __len__(self) -> int:
-        return len(self._pending)
+    @property
+    def is_busy(self) -> bool:
+        """The scheduler's room leaves out what is here. That is worth a short wait, but not a slow grammar's."""
+        return bool(self._pending) and time.monotonic() - self._last_put_at < BUSY_S
 
     def put(self, claim: Claim) -> None:
-        compiling = None
+        compiling, self._last_put_at = None, time.monotonic()
         if claim.request.grammar:
             compiling = asyncio.get_running_loop().run_in_executor(self._compiler, self._compile, claim)
             compiling.add_done_callback(lambda _: self._on_ready())

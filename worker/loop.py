@@ -17,7 +17,6 @@ from worker.ledger import Ledger
 from worker.telemetry import Telemetry
 
 STARVATION_S = 10.0  # when background work has stood still for this long, one sequence of it is promoted
-MAX_COMPILING = 2  # the scheduler does not know of these, so its room is that much too large
 NO_ROOM = Room(0, 0, 0)
 
 
@@ -103,7 +102,7 @@ class Loop:
                 await self.ledger.store()
 
     async def _take_work(self) -> None:
-        if not self._work_may_wait or len(self._intake) >= MAX_COMPILING:
+        if not self._work_may_wait or self._intake.is_busy:
             return
         interactive, background = self._scheduler.room(Priority.INTERACTIVE), self._scheduler.room(Priority.BACKGROUND)
         self.accepting = interactive.sequences > 0 and interactive.cache_tokens > 0

@@ -20,7 +20,7 @@ class TurnGrammar:
     thinking: Thinking
 
     def formatted(self, rule: str) -> str:
-        return self._whole(f"answer: {rule}")
+        return f"start: {rule}" if self.thinking is Thinking.NEVER else self._whole(f"answer: {rule}")
 
     def calling(self, syntax: CallSyntax, schemas: Mapping[str, Json], *, required: bool, parallel: bool) -> str:
         after = self._literal(syntax.after)

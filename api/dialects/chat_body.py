@@ -22,8 +22,8 @@ MAX_TOOLS = 128
 class TextPart(Fields):
     unsupported: ClassVar = {"image_url": ()}
 
-    type: Literal["text"]
-    text: str
+    type: Literal["text", "refusal"]
+    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
 def _as_parts(content: Any) -> Any:
@@ -84,6 +84,8 @@ class ChatBody(OpenAiBody):
         json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Name a river."}], "max_tokens": 20}]}
     )
 
+    unsupported: ClassVar = {"functions": ([],), "function_call": ("auto", "none")}
+
     messages: Annotated[list[Message], Field(min_length=1)]
     max_tokens: PositiveCount | None = Field(
         default=None, validation_alias=AliasChoices("max_completion_tokens", "max_tokens")
@@ -112,11 +114,13 @@ class ChatBody(OpenAiBody):
         text, syntax = self.prompt(model)
         thinking = _thinking(model, text)
         wanted = check_alternatives(self.top_logprobs, model, "top_logprobs")
-        requests = self._requests(
+        forced = schemas and self.tool_choice != "auto"
+        requests = (self.model_copy(update={"stop": []}) if forced else self)._requests(
             model,
             "messages",
             [model.encode(text, add_special_tokens=False)],  # the template has put them in
             num_alternatives=wanted if self.logprobs else 0,
+            stop_until=syntax.opener if schemas else None,
             grammar=self._grammar(model, TurnGrammar(model.added_tokens, thinking), syntax, schemas),
         )
         shared = self._shared_fields(model, requests)

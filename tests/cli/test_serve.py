@@ -48,6 +48,7 @@ def test_the_ready_line_s_curl_streams_from_the_default_model(tmp_path):
         (tmp_path / package / "__init__.py").write_text("raise SystemExit('shadowed')")
     with serving(tmp_path) as (process, line):
         assert SMOLLM in line
+        assert not list(tmp_path.glob("models--*"))
         output = subprocess.run(line.partition("Try: ")[2], shell=True, capture_output=True, text=True).stdout
         assert json.loads(output.rpartition("data: ")[2])["generated_text"]
 

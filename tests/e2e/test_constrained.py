@@ -10,7 +10,9 @@ import openai
 import pydantic
 import pytest
 
+from tests.support import faults
 from tests.support.checkpoints import TEMPLATE, VOCAB_SIZE, save_tiny
+from tests.support.cluster import eventually
 from tests.support.http import chat, native
 
 WORD = {"type": "string", "maxLength": 6}
@@ -74,6 +76,33 @@ def test_a_number_cannot_go_on_for_ever(api):
     assert api.http.post("/v1/chat/completions", json=body).json()["choices"][0]["message"]["content"] == "7" * 40
 
 
+def test_awkward_schemas(api):
+    def generate(**response_format):
+        answer = api.http.post("/v1/chat/completions", json=chat(max_tokens=99, response_format=response_format))
+        return json.loads(answer.json()["choices"][0]["message"]["content"])
+
+    assert generate(type="json_schema", json_schema={"const": "a</s>b"}) == "a</s>b"
+    assert generate(type="json_object", schema={"type": "string", "format": "path", "maxLength": 0}) == ""
+    extended = {
+        "$ref": "#/$defs/a",
+        "properties": {"b": {"const": 1}},
+        "required": ["b"],
+        "additionalProperties": False,
+    }
+    assert generate(type="json", value=extended | {"$defs": {"a": {"properties": {}}}}) == {"b": 1}
+    chain = {str(link): {"$ref": f"#/$defs/{link + 1}"} for link in range(3900)} | {"3900": {"const": 7}}
+    assert generate(type="json", value={"$ref": "#/$defs/0", "$defs": chain}) == 7
+
+
+def test_a_slow_grammar_holds_nobody_up(cluster):
+    cluster.worker(faults.never_compiles)
+    api = cluster.api()
+    slow = api.submit(chat(n=4, response_format={"type": "json"}) | {"priority": "interactive"})
+    eventually(lambda: api.job(slow)["status"] == "running")
+    assert api.http.post("/generate", json=native()).status_code == 200
+    assert api.job(slow)["generated_tokens"] == 0
+
+
 def test_parse(api):
     class Pet(pydantic.BaseModel):
         kind: Literal["cat", "dog"]
@@ -117,7 +146,7 @@ def test_tool_choices(api):
             == 1
         )
     assert max(counts) > 1
-    forced = check_turn(client, tools=TOOLS, tool_choice={"type": "function", "function": {"name": "time"}}, seed=1)
+    forced = check_turn(client, tools=TOOLS, tool_choice={"type": "function", "function": {"name": "time"}}, stop=[","])
     assert calls_of(forced.message) == [("time", "{}")]
     brief = {"seed": 1, "logit_bias": {1: 4}}
     assert check_turn(client, tools=TOOLS, tool_choice="none", **brief) == check_turn(client, **brief)
@@ -130,6 +159,6 @@ def test_a_reasoning_model_thinks_and_then_calls_in_its_own_syntax(cluster, tmp_
     cluster.settings["model_id"] = str(save_tiny(tmp_path / "model", template=template, markers=["</think>", *markers]))
     cluster.worker()
     client, bias = client_of(cluster.api()), {VOCAB_SIZE: 3, VOCAB_SIZE + 1: 100}
-    turn = check_turn(client, tools=TOOLS, seed=3, logit_bias=bias, parallel_tool_calls=False)
+    turn = check_turn(client, tools=TOOLS, seed=3, logit_bias=bias, stop='"name"', parallel_tool_calls=False)
     assert (turn.finish_reason, turn.message.content, len(turn.message.tool_calls)) == ("tool_calls", None, 1)
     assert turn.message.reasoning_content

@@ -31,6 +31,7 @@ def test_metrics_have_tgi_s_names_and_are_counted_once(cluster, tiny):
         api.http.post("/generate_stream", json=native())
         api.http.post("/generate", json=native(temperature=0))
     eventually(lambda: scrape(*apis)["tokenmill_generated_tokens_total"] == 80)
+    eventually(lambda: scrape(*apis)["tgi_request_success"] == 4)
 
     sums = scrape(*apis)
     expected = {
@@ -48,11 +49,11 @@ def test_metrics_have_tgi_s_names_and_are_counted_once(cluster, tiny):
     assert {name: sums[name] for name in expected} == expected
     assert sums["tokenmill_cached_prompt_tokens_total"] > 0
 
-    _, *lines = map(json.loads, apis[1].log.splitlines())
+    lines = sorted(map(json.loads, apis[1].log.splitlines()[1:]), key=lambda line: line["message"])
     assert [line["message"] for line in lines] == [
         "chat_completions succeeded",
-        "generate_stream succeeded",
         "generate failed",
+        "generate_stream succeeded",
     ]
     assert lines[0]["generated_tokens"] == 20
     assert not any("secret" in process.log for process in cluster.processes)

@@ -48,6 +48,12 @@ def labours_on_poison():
     _before_forward(labour)
 
 
+def never_compiles():
+    from worker.engine.grammar import Grammars
+
+    Grammars.compile = lambda *_: time.sleep(3600)
+
+
 def starves_soon():
     from worker import loop
 

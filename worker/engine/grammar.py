@@ -6,6 +6,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
+from common.grammars import LIMITS
 from worker.engine.detokenizer import Vocabulary
 
 MAX_DIGITS = 40  # in a row, where the grammar has another way on: JSON's numbers could go on for ever
@@ -26,7 +27,7 @@ class Grammars:
         self.num_digits = np.array([len(piece) if piece.isdigit() else 0 for piece in pieces])
 
     def compile(self, grammar: str, generated: Iterable[int]) -> "Constraint":
-        constraint = Constraint(self, LLMatcher(self.tokenizer, grammar, log_level=0))
+        constraint = Constraint(self, LLMatcher(self.tokenizer, grammar, log_level=0, limits=LIMITS))
         for token_id in generated:
             constraint.push(token_id)
         constraint.allowed()  # the first mask builds much of what the others use

@@ -14,7 +14,8 @@ class Output:
         self._vocabulary = vocabulary
         self._detokenizer = Detokenizer(vocabulary, request.prompt)
         self._num_tokens = 0
-        self._longest_stop = max(map(len, request.stop), default=0)
+        self._longest_stop = max(map(len, (*request.stop, request.stop_until or "")))
+        self._may_stop = bool(request.stop)
         self._tail = ""  # enough of the text to hold the start of any stop string
 
     def push(self, choice: Choice, cached_tokens: int = 0) -> Token:
@@ -60,10 +61,12 @@ class Output:
 
     def _cut_at_stop(self, piece: str) -> tuple[str, str | None]:
         """The piece up to the end of the first stop string that it completes, and that string."""
-        if not self.request.stop:
+        if not self._may_stop:
             return piece, None
         tail, text = self._tail, self._tail + piece
         self._tail = text[-self._longest_stop :]
+        if (until := self.request.stop_until) and until in text:
+            text, self._may_stop = text[: text.index(until)], False
         found = [(text.find(stop) + len(stop), -len(stop), stop) for stop in self.request.stop if stop in text]
         if not found:
             return piece, None

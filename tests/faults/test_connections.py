@@ -1,5 +1,6 @@
 """Redis over TCP with a password, over TLS, and through Sentinel."""
 
+import ssl
 import subprocess
 from contextlib import ExitStack, closing
 
@@ -14,6 +15,7 @@ from tests.support import faults
 from tests.support.cluster import Cluster, RedisServer, eventually, free_port
 from tests.support.http import completion, events, native
 from tests.support.reader import Reader, choices
+from tests.support.tls import tls_in_front_of
 
 PASSWORD, QUOTED = "p@ss/word", "p%40ss%2Fword"
 
@@ -26,25 +28,12 @@ def tcp(port):
 async def test_a_password_and_tls(tmp_path, tiny, scheme):
     port, authority = free_port(), trustme.CA()
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem := tmp_path / "redis.pem")
-    options, query = tcp(port), ""
-    if scheme == "rediss":
-        options = (
-            *tcp(0),
-            "--tls-port",
-            str(port),
-            "--tls-cert-file",
-            pem,
-            "--tls-key-file",
-            pem,
-            "--tls-auth-clients",
-            "no",
-        )
-        query = f"?ssl_ca_certs={tmp_path / 'ca.pem'}"
-    with Cluster(tmp_path, tiny, options) as cluster:
+    authority.issue_cert("127.0.0.1").configure_cert(context := ssl.create_default_context(ssl.Purpose.CLIENT_AUTH))
+    with tls_in_front_of(port, context) as tls_port, Cluster(tmp_path, tiny, tcp(port)) as cluster:
+        place = f"127.0.0.1:{port}/2" if scheme == "redis" else f"127.0.0.1:{tls_port}/2?ssl_ca_certs={tmp_path}/ca.pem"
         with pytest.raises(StartupError, match="refused our password"):
-            await connect(f"{scheme}://:wrong@127.0.0.1:{port}{query}")
-        cluster.settings["redis_url"] = f"{scheme}://:{QUOTED}@127.0.0.1:{port}/2{query}"
+            await connect(f"{scheme}://:wrong@{place}")
+        cluster.settings["redis_url"] = f"{scheme}://:{QUOTED}@{place}"
         cluster.worker()
         assert len(events(cluster.api().http.post("/generate_stream", json=native()))) == 20
 

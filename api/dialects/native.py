@@ -69,7 +69,7 @@ class Parameters(Fields):
         if self.best_of > 1:
             if self.best_of > settings.max_best_of:
                 raise invalid(f"`best_of` must be <= {settings.max_best_of}. Given: {self.best_of}")
-            if self.seed is not None or not (samples or "temperature" in self.model_fields_set):
+            if self.seed is not None or not (samples or self.model_fields_set & {"temperature", "top_p", "typical_p"}):
                 raise invalid("`best_of` above 1 needs sampling, and no `seed`")
         return Sampling(
             temperature=self.temperature if samples else 0.0,

@@ -41,6 +41,7 @@ def test_best_of(api):
         api.http.post("/generate", json=native(do_sample=True, seed=loser["seed"])).json()["generated_text"]
         == loser["generated_text"]
     )
+    assert api.http.post("/generate", json=native(best_of=2, top_p=1.0)).status_code == 200
     for bad in native(best_of=2), native(best_of=2, do_sample=True, seed=1), native(best_of=3, do_sample=True):
         assert "`best_of`" in api.http.post("/generate", json=bad).json()["error"]
     assert "streaming" in events(api.http.post("/generate_stream", json=native(best_of=2, do_sample=True)))[0]["error"]

@@ -71,7 +71,8 @@ class Account:
 
         self._tally.count("tgi_request_success")
         self._tally.observe("tgi_request_generated_tokens", feed.num_tokens)
-        self._tally.observe("tgi_request_skipped_tokens", 0)
+        num_steps = feed.num_tokens - feed.num_accepted_drafts
+        self._tally.observe("tgi_request_skipped_tokens", feed.num_accepted_drafts / num_steps)
         for field, metric in TIMES.items():
             self._tally.observe(metric, fields[field])
             self.headers[f"x-{field.replace('_', '-')}"] = str(int(1000 * fields[field]))

@@ -39,6 +39,7 @@ class Feed:
         self.job_id = job_id
         self.subscribed = asyncio.Event()
         self.ended = False
+        self.num_accepted_drafts = 0
         self.pacer = Pacer()  # the relay puts in the one that all its feeds share
         self._patience_s = patience_s
         self._mailbox: deque[bytes] = deque(maxlen=MAILBOX_MESSAGES)
@@ -155,5 +156,6 @@ class Feed:
         self._next_positions[event.sequence] += 1
         if event.token.finish:
             self._num_open -= 1
+            self.num_accepted_drafts += event.token.finish.accepted_drafts
             self.ended = not self._num_open
         return True

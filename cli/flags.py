@@ -3,7 +3,7 @@
 import argparse
 import json
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Literal, NoReturn, TypeVar
 
 from pydantic import ValidationError
@@ -30,10 +30,12 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def add_flags(parser: argparse.ArgumentParser, settings: type[Settings]) -> None:
+def add_flags(parser: argparse.ArgumentParser, settings: type[Settings], only: Collection[str] = ()) -> None:
     for title, fields in _groups(settings):
         group = parser.add_argument_group(title)
         for name, field in fields.items():
+            if only and name not in only:
+                continue
             default = f" [{_default(field)}]" if _default(field) else ""
             group.add_argument(
                 flag(name),

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cli import tgi
+from cli.bench.arguments import add_bench
 from cli.flags import Parser, add_flags, flag, read_settings
 from common import VERSION
 from common.errors import STARTUP_FAILED, StartupError
@@ -133,4 +134,5 @@ def _parser() -> Parser:
     tool.add_argument("--url", default="http://127.0.0.1:3000", help="The server [%(default)s]")
     tool.add_argument("--api-key", default=os.environ.get("API_KEY"), metavar="KEY", help="Its key [$API_KEY]")
     tool.set_defaults(tool=batch)
+    add_bench(commands)
     return parser

@@ -50,6 +50,7 @@ class Finish(NamedTuple):
     reason: FinishReason
     stop: str | None = None  # the stop string that the text ends with
     cached_tokens: int = 0  # of the prompt
+    accepted_drafts: int = 0
 
 
 class Alternative(NamedTuple):

@@ -172,6 +172,10 @@ class WorkerSettings(Settings):
     """Unset: cpu on a CPU, else reference"""
     dtype: Literal["bfloat16", "float16", "float32"] | None = None
     """The precision of the weights. Unset: the checkpoint's"""
+    quantize: Literal["int8", "int4"] | None = None
+    """Round the weights to integers while loading. Unset: they stay floats"""
+    speculate: Annotated[int, Field(ge=0, le=64)] = 0
+    """The most tokens that a sequence guesses ahead in a step, from its own text. The output stays the same"""
     threads: PositiveInt | None = None
     """CPU threads, which `serve` divides among its workers. Unset: the cores that we may use"""
     max_batch_size: PositiveInt = 128

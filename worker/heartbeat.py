@@ -13,6 +13,7 @@ from common.queue.connection import Outages
 from common.queue.messages import LEASE_S, WorkerStatus
 from worker.loading import Loaded
 from worker.loop import Loop
+from worker.weights.quantized import SCHEMES
 
 INTERVAL_S = LEASE_S / 6
 STUCK_S = 60.0
@@ -47,9 +48,10 @@ class Heartbeat:
         with self._outages.tolerated():
             await self._loop.ledger.store(renew=True)
             if (dtype := await self._queue.announce(self._status())) != self._loaded.dtype:
+                flags = f"--quantize {dtype}" if dtype in SCHEMES else f"--dtype {dtype} and no --quantize"
                 raise StartupError(
                     f"the pool's live workers run in {dtype}, and this one in {self._loaded.dtype}: "
-                    f"start it with --dtype {dtype}, or stop them first"
+                    f"start it with {flags}, or stop them first"
                 )
             await self._queue.add_metrics(self._loop.telemetry.tally.take())
         self._loop.look_for_work()  # nobody is woken when a lease lapses
@@ -76,7 +78,7 @@ class Heartbeat:
             cache_usage=round(pages_used / pool.num_pages, 4),
             tokens_per_second=round(self._tokens_per_second(), 1),
             preemptions=scheduler.num_preemptions,
-            accepted_drafts=0,
+            accepted_drafts=self._loaded.engine.num_accepted_drafts,
         )
 
     def _tokens_per_second(self) -> float:

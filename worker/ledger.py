@@ -1,13 +1,12 @@
 """Keeps Redis up to date with the sequences that this worker holds, while the engine runs on."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from typing import NoReturn
 
-from common.generation import Token
 from common.queue.claims import Claim, Claims
 from common.queue.connection import Outages
-from worker.engine.engine import Failure
+from worker.engine.engine import Failure, Outcome
 
 
 class Ledger:
@@ -20,8 +19,8 @@ class Ledger:
         self._changed = asyncio.Event()
         self._storing = asyncio.Lock()
 
-    def record(self, outcomes: Mapping[str, Token | Failure]) -> None:
-        for id_, outcome in outcomes.items():
+    def record(self, outcomes: Iterable[Outcome]) -> None:
+        for id_, outcome in outcomes:
             if claim := self.claims.get(id_):
                 if isinstance(outcome, Failure):
                     claim.fail(outcome.message)

@@ -24,6 +24,7 @@ from worker.models.families import describe
 from worker.models.interface import Capacity
 from worker.models.parameters import load_parameters, stored_dtype
 from worker.models.spec import Spec
+from worker.weights.quantized import SCHEMES
 from worker.weights.reader import Weights
 
 log = logging.getLogger(__name__)
@@ -45,8 +46,24 @@ def load(checkpoint: Checkpoint, settings: WorkerSettings) -> Loaded:
     context = max_total_tokens(config, settings.max_total_tokens)
     vocabulary = load_vocabulary(checkpoint, config)
     weights = Weights(checkpoint.fetch_weights(settings.weights_cache_override))
+    model, precision = load_decoder(checkpoint.model_id, spec, weights, device, context, settings)
+    grammars = None if settings.disable_grammar_support else _grammars(vocabulary, spec)
+    log.info(
+        "Loaded in %.1f s. The KV cache holds %d tokens, and a sequence up to %d",
+        time.monotonic() - started,
+        model.capacity.num_pages * model.capacity.page_size,
+        model.capacity.max_length,
+    )
+    engine = Engine(model, vocabulary, share_prefixes=settings.prefix_caching)
+    return Loaded(engine, grammars, model.kernels, checkpoint.model_id, precision)
+
+
+def load_decoder(
+    name: str, spec: Spec, weights: Weights, device: torch.device, context: int, settings: WorkerSettings
+) -> tuple[Decoder, str]:
+    """Also the name of its weights' precision."""
     dtype = getattr(torch, settings.dtype) if settings.dtype else stored_dtype(spec, weights)
-    dtype_name = str(dtype).removeprefix("torch.")
+    precision = settings.quantize or str(dtype).removeprefix("torch.")
 
     kernels = choose_kernels(
         "reference" if settings.disable_custom_kernels else settings.kernels,
@@ -54,20 +71,11 @@ def load(checkpoint: Checkpoint, settings: WorkerSettings) -> Loaded:
         dtype,
         settings.threads or usable_cores(),
     )
-    log.info("Loading %s in %s on %s, with the %s kernels", checkpoint.model_id, dtype_name, device, kernels.name)
-    parameters = load_parameters(spec, weights, kernels, dtype)
-    capacity = _capacity(settings, spec, kernels, context)
-    model = Decoder(spec, parameters, kernels, capacity)
+    log.info("Loading %s in %s on %s, with the %s kernels", name, precision, device, kernels.name)
+    parameters = load_parameters(spec, weights, kernels, dtype, SCHEMES.get(precision))
+    model = Decoder(spec, parameters, kernels, _capacity(settings, spec, kernels, context))
     model.forward([Chunk([0], start=0, pages=[0])])  # compiles now, so that no request waits for it
-    grammars = None if settings.disable_grammar_support else _grammars(vocabulary, spec)
-    log.info(
-        "Loaded in %.1f s. The KV cache holds %d tokens, and a sequence up to %d",
-        time.monotonic() - started,
-        capacity.num_pages * capacity.page_size,
-        capacity.max_length,
-    )
-    engine = Engine(model, vocabulary, share_prefixes=settings.prefix_caching)
-    return Loaded(engine, grammars, kernels, checkpoint.model_id, dtype_name)
+    return model, precision
 
 
 def load_vocabulary(checkpoint: Checkpoint, config: Any) -> Vocabulary:
@@ -118,4 +126,6 @@ def _capacity(settings: WorkerSettings, spec: Spec, kernels: Kernels, context: i
         max_sequences=settings.max_batch_size,
         max_prefill_tokens=settings.max_batch_prefill_tokens or (192 if on_cpu else 4096),
         max_background_tokens=settings.max_batch_background_tokens or (2 if on_cpu else 32),
+        max_drafts=settings.speculate,
+        max_drafting_step=settings.speculate and max(settings.speculate + 1, 12 if on_cpu else 128),
     )

@@ -71,7 +71,7 @@ class Loop:
             with self._outages.tolerated():
                 await (self._take_work() if self._phase is Phase.SERVING else self._release(Lane.BACKGROUND))
             self._drop_what_is_over()
-            if failures := dict(self._intake.admit()):
+            if failures := list(self._intake.admit()):
                 self.ledger.record(failures)
             await (self._step() if len(self._engine) else self._wake.wait())
         with self._outages.tolerated():
@@ -86,15 +86,15 @@ class Loop:
             self._background_moved_at = time.monotonic()
 
         began = time.perf_counter()
-        claims = [claim for id_ in outcomes if (claim := self.ledger.claims.get(id_))]
+        advanced = [(claim, outcome) for id_, outcome in outcomes if (claim := self.ledger.claims.get(id_))]
         self.ledger.record(outcomes)
-        for claim in claims:
-            self.telemetry.advanced(claim, outcomes[claim.id])
+        for claim, outcome in advanced:
+            self.telemetry.advanced(claim, outcome)
         if report := self._engine.last_step:
-            failed = any(isinstance(outcome, Failure) for outcome in outcomes.values())
+            failed = any(isinstance(outcome, Failure) for _, outcome in outcomes)
             self.telemetry.stepped(report, failed=failed, delivery_s=time.perf_counter() - began)
 
-        for claim in [claim for claim in claims if claim.on_trial]:
+        for claim in {claim for claim, _ in advanced if claim.on_trial}:
             claim.on_trial = False
             self._engine.reprioritize(claim.id, priority_of(claim))
             # Redis must know before a neighbour runs, or the neighbour's crash would be this one's strike.
@@ -121,7 +121,7 @@ class Loop:
     async def _relieve_background(self) -> None:
         if not self._background():
             await self._claim(NO_ROOM, Room(1, 1, self._scheduler.capacity.max_length))
-            self.ledger.record(dict(self._intake.admit()))
+            self.ledger.record(list(self._intake.admit()))
         for id_ in self._background()[:1]:
             self._engine.reprioritize(id_, Priority.INTERACTIVE)
         self._wake.set()

@@ -52,7 +52,7 @@ def test_the_machine_s_own_name_in_hostname_opens_no_port_to_others(monkeypatch)
         ("api --webhook-secret hunter2", r"--webhook-secret \.\.\. is wrong"),
         ("api --allow-network everywhere", "--allow-network everywhere is wrong"),
         ("batch in.jsonl", "-o/--output"),
-        ("serve --quantize awq", "--quantize is not supported"),
+        ("serve --quantize awq", "--quantize awq is wrong: it should be 'int8' or 'int4'"),
         ("serve --trust-remote-code", "--trust-remote-code is not supported"),
         ("serve --num-shard 2", "--num-shard is not supported"),
         ("serve --max-input-length 5 --max-input-tokens 5", "give only one"),

@@ -123,8 +123,9 @@ def test_a_worker_of_another_precision_is_refused_while_the_pool_has_live_ones(c
     assert "live workers run in float32, and this one in bfloat16" in refused.log
     first.signal(signal.SIGTERM)
     first.wait()
-    cluster.worker(dtype="bfloat16")
-    assert [worker["dtype"] for worker in cluster.api().workers()] == ["bfloat16"]
+    cluster.worker(quantize="int8")
+    assert [worker["dtype"] for worker in cluster.api().workers()] == ["int8"]
+    cluster.worker(wait=False).wait_for_log("start it with --quantize int8")
 
 
 def test_the_pool_s_limit_is_that_of_its_smallest_live_worker(cluster):

@@ -35,6 +35,18 @@ def test_a_killed_worker_s_stream_goes_on_unchanged(cluster, pool, api):
     cluster.assert_clean()
 
 
+def test_speculation_changes_no_stream_even_through_a_takeover(cluster, api):
+    for _ in range(2):
+        cluster.worker(faults.paced, speculate=3)
+    pool, body = cluster.api(), LONG | {"n": 2, "logit_bias": {"5": 30, "6": 30}, "frequency_penalty": 0}
+    reader = Reader(pool, "/v1/completions", body).wait_for(60)
+    cluster.by_pid(pool.holder(reader.job_id)).kill()
+    assert choices(reader.finish()) == undisturbed(api, body)
+    eventually(lambda: sum(worker["accepted_drafts"] for worker in pool.workers()) > 10)
+    assert float(pool.http.get("/metrics").text.split("\ntgi_request_skipped_tokens_sum")[1].split()[0]) > 0
+    cluster.assert_clean()
+
+
 def test_a_grammar_survives_its_worker(cluster, pool, api):
     schema = {
         "type": "array",

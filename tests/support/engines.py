@@ -16,6 +16,6 @@ def run_all(engine, requests, also=()):
         assert engine.add(id_, request) is None
     outputs = {id_: [] for id_ in (*requests, *also)}
     while len(engine):
-        for id_, token in engine.step().items():
+        for id_, token in engine.step():
             outputs[id_].append(token)
     return outputs

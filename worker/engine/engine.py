@@ -10,6 +10,7 @@ from torch import Tensor
 from common.generation import Request, StepReport, Token
 from worker.engine.adjustments import Row
 from worker.engine.detokenizer import Vocabulary
+from worker.engine.drafts import Drafter
 from worker.engine.grammar import Constraint, GrammarFailed
 from worker.engine.output import Output
 from worker.engine.sampler import Choice, sample, score
@@ -25,10 +26,22 @@ class Failure(NamedTuple):
     message: str
 
 
+Outcome = tuple[str, Token | Failure]  # with its sequence's id
+
+
 class _Live(NamedTuple):
     sequence: Sequence
     output: Output
     constraint: Constraint | None
+    drafter: Drafter | None
+
+
+class _Ready(NamedTuple):
+    """A sequence that is due a token. The rows after `row` have its logits if the drafts turn out right."""
+
+    live: _Live
+    row: int
+    drafts: list[int]
 
 
 class Engine:
@@ -39,6 +52,7 @@ class Engine:
         self.model = model
         self.vocabulary = vocabulary
         self.last_step: StepReport | None = None
+        self.num_accepted_drafts = 0
         self._live: dict[str, _Live] = {}
 
     def __len__(self) -> int:
@@ -70,7 +84,8 @@ class Engine:
         for token_id in generated:
             sequence.tokens.append(token_id)
             output.push(Choice(token_id, logprob=0.0, alternatives=[]))
-        self._live[id_] = _Live(sequence, output, constraint)
+        drafter = Drafter(sequence.tokens) if self.model.capacity.max_drafts else None
+        self._live[id_] = _Live(sequence, output, constraint, drafter)
         self.scheduler.add(sequence)
         return None
 
@@ -83,13 +98,17 @@ class Engine:
         if live := self._live.pop(id_, None):
             self.scheduler.remove(live.sequence)
 
-    def step(self) -> dict[str, Token | Failure]:
-        """A token for each sequence that is past its prompt."""
+    def step(self) -> list[Outcome]:
+        """A token for each sequence that is past its prompt, and one more for each of its drafts that was right."""
         began, num_admissions = time.perf_counter(), self.scheduler.num_admissions
         plan = self.scheduler.plan()
-        chunks, planned = [_chunk(work) for work in plan], time.perf_counter()
+        drafts = self._draft(plan)
+        chunks, planned = list(map(_chunk, plan, drafts)), time.perf_counter()
         logits, forwarded = self.model.forward(chunks), time.perf_counter()
-        outcomes = self._choose(*self._record(plan, chunks, logits))
+        ready, outcomes = self._record(plan, chunks, logits), []
+        while ready:
+            outcomes += self._choose(ready, logits)
+            ready = self._accept_drafts(ready)
 
         num_admitted = self.scheduler.num_admissions - num_admissions
         method = "prefill" if num_admitted or any(work.num_tokens > 1 for work in plan) else "decode"
@@ -97,22 +116,26 @@ class Engine:
         self.last_step = StepReport(method, len(plan), num_admitted, *times)
         return outcomes
 
-    def _record(self, plan: list[Work], chunks: list[Chunk], logits: Tensor) -> tuple[list[_Live], Tensor]:
-        """The sequences that are ready for a token, and their logits."""
-        ready, rows, end = [], [], 0
+    def _draft(self, plan: list[Work]) -> list[list[int]]:
+        offers = [_propose(self._live[work.sequence.id], self.model.capacity.max_drafts) for work in plan]
+        counts = self.scheduler.make_room_for_drafts(plan, [len(offer) for offer in offers])
+        return [offer[:count] for offer, count in zip(offers, counts, strict=True)]
+
+    def _record(self, plan: list[Work], chunks: list[Chunk], logits: Tensor) -> list[_Ready]:
+        ready, end = [], 0
         for work, chunk in zip(plan, chunks, strict=True):
             live, end = self._live[work.sequence.id], end + chunk.num_logits
             self.scheduler.record(work)
             if live.sequence.num_scored is not None:
                 _score_prompt(live, chunk, logits[end - chunk.num_logits : end])
             if not live.sequence.num_pending:
-                ready.append(live)
-                rows.append(end - 1)
-        return ready, logits if len(rows) == len(logits) else logits[rows]
+                drafts = list(chunk.tokens[work.num_tokens :])
+                ready.append(_Ready(live, end - 1 - len(drafts), drafts))
+        return ready
 
-    def _choose(self, ready: list[_Live], logits: Tensor) -> dict[str, Token | Failure]:
+    def _choose(self, ready: list[_Ready], logits: Tensor) -> list[Outcome]:
         rows, failures = [], {}
-        for sequence, output, constraint in ready:
+        for (sequence, output, constraint, _), *_ in ready:
             request, allowed = output.request, None
             try:
                 allowed = constraint.allowed() if constraint else None
@@ -120,19 +143,39 @@ class Engine:
                 failures[sequence.id] = Failure(str(error))
             rows.append(Row(request.sampling, sequence.tokens, request.num_alternatives, len(request.prompt), allowed))
 
-        outcomes: dict[str, Token | Failure] = {}
-        for live, choice in zip(ready, sample(logits, rows), strict=True):
-            outcome = outcomes[live.sequence.id] = failures.get(live.sequence.id) or _advance(live, choice)
+        outcomes = []
+        choices = sample(logits if len(ready) == len(logits) else logits[[due.row for due in ready]], rows)
+        for (live, *_), choice in zip(ready, choices, strict=True):
+            outcome = failures.get(live.sequence.id) or _advance(live, choice)
+            outcomes.append((live.sequence.id, outcome))
             if isinstance(outcome, Failure) or outcome.finish:
                 self.remove(live.sequence.id)
         return outcomes
 
+    def _accept_drafts(self, ready: list[_Ready]) -> list[_Ready]:
+        """A token is chosen as it always is. If it was the draft, the next one's logits are there already."""
+        again = []
+        for live, row, drafts in ready:
+            if drafts[:1] == live.sequence.tokens[-1:] and live.sequence.id in self._live:
+                self.scheduler.record(Work(live.sequence, 1))
+                live.output.num_accepted_drafts += 1
+                again.append(_Ready(live, row + 1, drafts[1:]))
+        self.num_accepted_drafts += len(again)
+        return again
 
-def _chunk(work: Work) -> Chunk:
+
+def _propose(live: _Live, most: int) -> list[int]:
+    sequence, request = live.sequence, live.output.request
+    if not live.drafter or sequence.num_pending > 1:
+        return []
+    return live.drafter.propose(min(most, len(request.prompt) + request.max_new_tokens - len(sequence.tokens) - 1))
+
+
+def _chunk(work: Work, drafts: list[int]) -> Chunk:
     sequence, start = work.sequence, work.sequence.num_computed
     tokens = sequence.tokens[start : start + work.num_tokens]
     num_logits = int(work.num_tokens == sequence.num_pending) if sequence.num_scored is None else work.num_tokens
-    return Chunk(tokens, start, sequence.pages, num_logits)
+    return Chunk(tokens + drafts, start, sequence.pages, num_logits + len(drafts))
 
 
 def _score_prompt(live: _Live, chunk: Chunk, logits: Tensor) -> None:
@@ -146,8 +189,10 @@ def _score_prompt(live: _Live, chunk: Chunk, logits: Tensor) -> None:
 def _advance(live: _Live, choice: Choice | None) -> Token | Failure:
     if choice is None:
         return Failure("the model's logits are not finite; if it runs in float16, try --dtype bfloat16")
-    sequence, output, constraint = live
+    sequence, output, constraint, drafter = live
     sequence.tokens.append(choice.id)
     if constraint:
         constraint.push(choice.id)
+    if drafter:
+        drafter.push(choice.id)
     return output.push(choice, cached_tokens=min(sequence.num_cached or 0, len(output.request.prompt)))

@@ -11,6 +11,7 @@ class Output:
     def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
         self.request = request
         self.prompt_scores: list[Choice] = []  # of its tokens from the second on
+        self.num_accepted_drafts = 0
         self._vocabulary = vocabulary
         self._detokenizer = Detokenizer(vocabulary, request.prompt)
         self._num_tokens = 0
@@ -31,7 +32,7 @@ class Output:
             logprob=choice.logprob,
             special=special,
             alternatives=self._alternatives(choice),
-            finish=Finish(reason, stop, cached_tokens) if reason else None,
+            finish=Finish(reason, stop, cached_tokens, self.num_accepted_drafts) if reason else None,
             raw=vocabulary.partial_bytes(choice.id),
             prompt=self._scored_prompt() if self.request.score_prompt and self._num_tokens == 1 else (),
         )

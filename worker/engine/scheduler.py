@@ -1,6 +1,7 @@
 """Decides which tokens the next step computes. It works on integers, and needs no model."""
 
 from bisect import insort
+from contextlib import suppress
 from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
@@ -63,6 +64,19 @@ class Scheduler:
             if priority is Priority.ALONE:
                 break
         return sorted(plan, key=lambda work: work.sequence.num_pending > 1)
+
+    def make_room_for_drafts(self, plan: list[Work], offers: list[int]) -> list[int]:
+        """How many of the drafts on offer for each work are run. They get only what nothing else wants."""
+        left = self.capacity.max_drafting_step - sum(work.num_tokens for work in plan)
+        granted = [0] * len(plan)
+        for index, ((sequence, _), offer) in enumerate(zip(plan, offers, strict=True)):
+            if offer and left > 0 and sequence.priority is self.running[0].priority:
+                count = min(offer, left)
+                num_new = max(0, self.capacity.pages_for(len(sequence.tokens) + count) - len(sequence.pages))
+                with suppress(OutOfPages):
+                    sequence.pages += self.pool.take(num_new, spare=len(self.running) if num_new else 0)
+                    granted[index], left = count, left - count
+        return granted
 
     def record(self, work: Work) -> None:
         """Note that the work was done, and share the pages that it filled."""

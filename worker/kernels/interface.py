@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from worker.kernels.batch import Batch
+from worker.weights.quantized import Quantized
 
 
 class Activation(IntEnum):
@@ -26,7 +27,7 @@ class Linear:
     A gated layer stacks its gate's rows on its up projection's, and gives `activation(gate) * up`.
     """
 
-    weight: Tensor  # [outputs, inputs], until `Kernels.prepare` lays it out its own way
+    weight: Tensor | Quantized  # [outputs, inputs], until `Kernels.prepare` lays it out its own way
     bias: Tensor | None = None
     activation: Activation = Activation.NONE
     gated: bool = False
@@ -84,7 +85,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def embed(self, ids: Tensor, table: Linear, out: Tensor, *, add: bool = False) -> None:
-        """Look up rows of the table's weight."""
+        """Look up rows of the table's weight, which is not quantized."""
 
     @abstractmethod
     def select(self, x: Tensor, rows: Tensor, out: Tensor) -> None:

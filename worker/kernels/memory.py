@@ -30,9 +30,9 @@ class Arena:
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
 
-    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        size = math.prod(shape) * dtype.itemsize
+    def copy(self, tensor: Tensor) -> Tensor:
+        size = tensor.nbytes
         if size > len(self._free):
             self._free = reserve((max(size, self.BLOCK_BYTES),), torch.uint8, torch.device("cpu"))
         taken, self._free = self._free[:size], self._free[size + -size % self.ALIGNMENT :]
-        return taken.view(dtype).view(shape)
+        return taken.view(tensor.dtype).view(tensor.shape).copy_(tensor)

@@ -30,7 +30,8 @@ class ReferenceKernels(Kernels):
 
     def prepare(self, layer: Linear) -> Linear:
         bias = None if layer.bias is None else layer.bias.to(self.device, self.dtype)
-        return replace(layer, weight=layer.weight.to(self.device, self.dtype), bias=bias)
+        weight = layer.weight if isinstance(layer.weight, Tensor) else layer.weight.dequantize()
+        return replace(layer, weight=weight.to(self.device, self.dtype), bias=bias)
 
     def page_shape(self, heads: Heads) -> tuple[int, ...]:
         return self.page_size, 2, heads.num_kv, heads.size
@@ -39,6 +40,7 @@ class ReferenceKernels(Kernels):
         forward(batch)
 
     def embed(self, ids: Tensor, table: Linear, out: Tensor, *, add: bool = False) -> None:
+        assert isinstance(table.weight, Tensor)
         _write(table.weight[ids], out, add)
 
     def select(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
@@ -51,6 +53,7 @@ class ReferenceKernels(Kernels):
             out.copy_(functional.rms_norm(x, list(x.shape[1:]), norm.weight, norm.eps))
 
     def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False) -> None:
+        assert isinstance(layer.weight, Tensor)
         self._num_linears += 1
         y = functional.linear(x, layer.weight, layer.bias)
         activate = ACTIVATIONS[layer.activation]

@@ -20,7 +20,7 @@ class Decoder:
         self.kernels = kernels
         self.capacity = capacity
         self.vocab_size = spec.vocab_size
-        self._parameters = parameters
+        self.parameters = parameters
 
         def buffer(*shape: int) -> Tensor:
             return reserve(shape, kernels.dtype, kernels.device)
@@ -28,7 +28,7 @@ class Decoder:
         max_tokens, max_pages = capacity.max_step_tokens, capacity.pages_for(capacity.max_length)
         widths = spec.hidden_size, spec.hidden_size, sum(spec.heads.widths), spec.heads.widths[0], spec.mlp_size
         self._activations = [buffer(max_tokens, width) for width in widths]
-        self._logits = buffer(capacity.max_sequences + capacity.max_scored_tokens, spec.vocab_size)
+        self._logits = buffer(capacity.max_logits, spec.vocab_size)
         self._caches = [buffer(capacity.num_pages, *kernels.page_shape(spec.heads)) for _ in parameters.layers]
         self._batches = BatchBuffers(max_tokens, capacity.max_sequences, max_pages, kernels.device)
         self._rotary = _rotary_table(spec.rotary, capacity.max_length).to(kernels.device) if spec.rotary else None
@@ -39,7 +39,7 @@ class Decoder:
         return self._logits[: len(batch.logit_rows)]
 
     def _forward(self, batch: Batch) -> None:
-        ops, parameters, heads = self.kernels, self._parameters, self.spec.heads
+        ops, parameters, heads = self.kernels, self.parameters, self.spec.heads
         num_tokens, num_logits = batch.shape
         hidden, normed, qkv, attended, inner = (buffer[:num_tokens] for buffer in self._activations)
 
@@ -52,16 +52,24 @@ class Decoder:
             ops.linear(normed, layer.qkv, qkv)
             ops.rotate_and_cache(qkv, heads, self._rotary, batch, cache)
             ops.attend(qkv, heads, batch, cache, attended)
+            if layer is parameters.layers[-1]:  # the cache is complete, so the rest matters only for logits
+                hidden, attended = self._select(batch, hidden, normed), self._select(batch, attended, qkv)
+                normed, inner = self._activations[0][:num_logits], inner[:num_logits]
             ops.linear(attended, layer.attention_out, hidden, add=True)
 
             ops.norm(hidden, layer.mlp_norm, normed)
             ops.linear(normed, layer.mlp_in, inner)
             ops.linear(inner, layer.mlp_out, hidden, add=True)
 
-        last, last_normed = normed[:num_logits], hidden[:num_logits]
-        ops.select(hidden, batch.logit_rows, last)
-        ops.norm(last, parameters.final_norm, last_normed)
-        ops.linear(last_normed, parameters.head, self._logits[:num_logits])
+        ops.norm(hidden, parameters.final_norm, normed)
+        ops.linear(normed, parameters.head, self._logits[:num_logits])
+
+    def _select(self, batch: Batch, x: Tensor, spare: Tensor) -> Tensor:
+        """The rows of `x` that want logits, in the memory of `spare`."""
+        shape = len(batch.logit_rows), x.shape[1]
+        selected = spare.flatten()[: math.prod(shape)].view(shape)
+        self.kernels.select(x, batch.logit_rows, selected)
+        return selected
 
 
 def page_bytes(spec: Spec, kernels: Kernels) -> int:

@@ -20,10 +20,16 @@ class Capacity:
     max_prefill_tokens: int  # in one step, beside the decodes
     max_background_tokens: int  # in a step that has interactive work, unless a quarter of that is more
     max_scored_tokens: int = 64  # prompt tokens in one step whose logits are kept
+    max_drafts: int = 0  # of one sequence in a step
+    max_drafting_step: int = 0  # the tokens that drafts may fill a step up to: while it waits for memory, they are free
 
     @property
     def max_step_tokens(self) -> int:
-        return self.max_sequences + self.max_prefill_tokens
+        return max(self.max_sequences + self.max_prefill_tokens, self.max_drafting_step)
+
+    @property
+    def max_logits(self) -> int:
+        return max(self.max_sequences + self.max_scored_tokens, self.max_drafting_step)
 
     def pages_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.page_size)

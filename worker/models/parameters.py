@@ -8,7 +8,10 @@ from tqdm import trange
 
 from worker.kernels.interface import Activation, Kernels, Linear, Norm
 from worker.models.spec import Spec
+from worker.weights.quantized import SCHEMES, Scheme, quantize
 from worker.weights.reader import Weights
+
+HEAD_SCHEME = SCHEMES["int8"]  # at 4 bits, the head would cost more quality than any layer
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,10 @@ class Layer:
     mlp_norm: Norm
     mlp_in: Linear
     mlp_out: Linear
+
+    @property
+    def linears(self) -> list[Linear]:
+        return [self.qkv, self.attention_out, self.mlp_in, self.mlp_out]
 
 
 @dataclass(frozen=True)
@@ -34,10 +41,13 @@ def stored_dtype(spec: Spec, weights: Weights) -> torch.dtype:
     return weights.read(f"{_embedding_name(spec, weights)}.weight", spec.vocab_size, spec.hidden_size).dtype
 
 
-def load_parameters(spec: Spec, weights: Weights, kernels: Kernels, dtype: torch.dtype) -> Parameters:
-    loader, names = _Loader(spec, weights, kernels, dtype), spec.names
-    embedding = loader.table(_embedding_name(spec, weights), spec.vocab_size)
-    positions = names.position_embedding
+def load_parameters(
+    spec: Spec, weights: Weights, kernels: Kernels, dtype: torch.dtype, scheme: Scheme | None = None
+) -> Parameters:
+    loader, names = _Loader(spec, weights, kernels, dtype, scheme), spec.names
+    embedding_name, positions = _embedding_name(spec, weights), names.position_embedding
+    embedding = loader.table(embedding_name, spec.vocab_size)
+    head_name = embedding_name if spec.tied_head else names.head
     return Parameters(
         embedding=embedding,
         position_embedding=loader.table(positions, spec.max_positions) if positions else None,
@@ -46,7 +56,9 @@ def load_parameters(spec: Spec, weights: Weights, kernels: Kernels, dtype: torch
             for index in trange(spec.num_layers, desc="Loading", unit="layer", leave=False, disable=None)
         ],
         final_norm=loader.norm(names.final_norm),
-        head=embedding if spec.tied_head else loader.table(names.head, spec.vocab_size),
+        head=embedding
+        if spec.tied_head and not scheme
+        else loader.table(head_name, spec.vocab_size, scheme and HEAD_SCHEME),
     )
 
 
@@ -63,6 +75,7 @@ class _Loader:
     weights: Weights
     kernels: Kernels
     dtype: torch.dtype
+    scheme: Scheme | None
 
     def layer(self, index: int) -> Layer:
         spec, names = self.spec, self.spec.names
@@ -78,7 +91,8 @@ class _Loader:
             weight = torch.cat([self._projection(name, width, inputs) for name, width in named])
             bias = torch.cat([self._vector(f"{name}.bias", width) for name, width in named]) if biased else None
             gated = activation is not None and spec.gated_mlp
-            return self.kernels.prepare(Linear(weight, bias, activation or Activation.NONE, gated))
+            stored = quantize(weight, self.scheme) if self.scheme else weight
+            return self.kernels.prepare(Linear(stored, bias, activation or Activation.NONE, gated))
 
         return Layer(
             attention_norm=self.norm(names.attention_norm.format(index)),
@@ -89,9 +103,9 @@ class _Loader:
             mlp_out=linear((names.mlp_out,), [hidden], spec.mlp_size, spec.mlp_bias),
         )
 
-    def table(self, name: str, num_rows: int) -> Linear:
+    def table(self, name: str, num_rows: int, scheme: Scheme | None = None) -> Linear:
         weight = self.weights.read(f"{name}.weight", num_rows, self.spec.hidden_size)
-        return self.kernels.prepare(Linear(weight.to(self.dtype)))
+        return self.kernels.prepare(Linear(quantize(weight, scheme) if scheme else weight.to(self.dtype)))
 
     def norm(self, name: str) -> Norm:
         spec = self.spec

@@ -51,7 +51,7 @@ def test_a_prompt_is_scored_a_chunk_at_a_time_whatever_is_cached(tiny, preempted
     engine, prompt = load_engine(tiny, max_batch_total_tokens=400), request(5, 300).prompt
     run_all(engine, {"warm": Request(prompt, 1)})
     engine.add("a", Request(prompt, 2, num_alternatives=2, score_prompt=True), priority=Priority.BACKGROUND)
-    assert engine.step() == {}
+    assert engine.step() == []
     outputs = run_all(engine, {"urgent": request(6, 350 if preempted else 5, 5)}, also=["a"])
     assert engine.scheduler.num_preemptions == preempted
 
@@ -68,7 +68,7 @@ def test_a_sequence_carries_on_from_any_token(tiny):
     whole = run_all(engine, {"a": request(4)})["a"]
     for cut in range(1, len(whole)):
         engine.add("a", request(4), [token.id for token in whole[:cut]])
-        assert engine.step()["a"]._replace(finish=None) == whole[cut]._replace(finish=None)
+        assert dict(engine.step())["a"]._replace(finish=None) == whole[cut]._replace(finish=None)
         engine.remove("a")
     assert engine.scheduler.pool.num_free == engine.scheduler.pool.num_pages
 

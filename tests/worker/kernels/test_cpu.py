@@ -5,34 +5,9 @@ import random
 import pytest
 import torch
 
+from tests.support.kernels import CPU, REFERENCE, apply_linear, run
 from worker.kernels.batch import BatchBuffers, Chunk
-from worker.kernels.cpu.backend import CpuKernels
 from worker.kernels.interface import Activation, Heads, Linear, Norm
-from worker.kernels.reference import ReferenceKernels
-
-CPU = torch.device("cpu")
-REFERENCE = ReferenceKernels(CPU, torch.float32)
-
-
-@pytest.fixture(scope="module")
-def cpu():
-    return CpuKernels(num_threads=3)
-
-
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
-
-
-def run(kernels, operation):
-    kernels.run(lambda _: operation(), BatchBuffers(1, 1, 1, CPU).fill([]))
-
-
-def apply_linear(kernels, layer, x, residual=None):
-    prepared = kernels.prepare(layer)
-    out = torch.empty(len(x), len(layer.weight) // (1 + layer.gated)) if residual is None else residual.clone()
-    run(kernels, lambda: kernels.linear(x, prepared, out, add=residual is not None))
-    return out
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from worker.kernels.cpu.compiler import compiled, inlined
+from worker.kernels.cpu.llvm import LANES
 from worker.kernels.cpu.maths import exp, load_some, max_of_lanes, maximum, store_some, sum_of_lanes
 from worker.kernels.cpu.matmul import Rows, multiply
-from worker.kernels.cpu.vector import LANES, Pointer, fma, if_less, lane_numbers, load, scratch, splat, store
+from worker.kernels.cpu.vector import Pointer, fma, if_less, lane_numbers, load, scratch, splat, store
 
 PAGE_SIZE = LANES
 # The softmax is taken online, a span of positions at a time. Spans start at fixed positions, and a masked

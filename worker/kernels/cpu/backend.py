@@ -2,18 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import torch
 from torch import Tensor
 
 from worker.kernels.batch import Batch
-from worker.kernels.cpu import attention, linear, rowwise
+from worker.kernels.cpu import attention, integer, linear, rowwise
+from worker.kernels.cpu.llvm import LANES
+from worker.kernels.cpu.matmul import Rows
 from worker.kernels.cpu.program import Program
 from worker.kernels.cpu.team import Team
-from worker.kernels.cpu.vector import LANES
 from worker.kernels.interface import Heads, Kernels, Linear, Norm
-from worker.kernels.memory import Arena
+from worker.kernels.memory import Arena, reserve
+from worker.weights.quantized import Quantized
 
 MAX_PROGRAMS = 256
 UNUSED = torch.empty(0)  # stands for a tensor that the kernel is told not to read
@@ -29,6 +31,7 @@ class CpuKernels(Kernels):
         super().__init__(torch.device("cpu"), torch.float32)
         self._team = Team(num_threads)
         self._arena = Arena()
+        self._workspace = cache(lambda size: reserve((size,), self.dtype, self.device))
         self._recording = Program()
         self._program_for = lru_cache(MAX_PROGRAMS)(lambda forward, shape: Program())
 
@@ -36,13 +39,13 @@ class CpuKernels(Kernels):
         return self._team.progress()
 
     def prepare(self, layer: Linear) -> Linear:
-        panels = linear.to_panels(layer.weight, layer.gated)
-        bias = torch.zeros(len(layer.weight)) if layer.bias is None else layer.bias.float()
-        return replace(
-            layer,
-            weight=self._arena.zeros(panels.shape, panels.dtype).copy_(panels),
-            bias=linear.to_panels(bias[:, None], layer.gated).contiguous(),
-        )
+        bias = torch.zeros(layer.weight.shape[0]) if layer.bias is None else layer.bias.float()
+        layer = replace(layer, bias=linear.to_panels(bias[:, None], layer.gated).contiguous())
+        if isinstance(layer.weight, Tensor):
+            return replace(layer, weight=self._arena.copy(linear.to_panels(layer.weight, layer.gated)))
+        packed = integer.pack(layer.weight, layer.gated)
+        codes, scales = self._arena.copy(packed.codes), self._arena.copy(packed.scales)
+        return replace(layer, weight=replace(packed, codes=codes, scales=scales))
 
     def page_shape(self, heads: Heads) -> tuple[int, ...]:
         return heads.num_kv, 2, _padded(heads.size) * self.page_size
@@ -68,11 +71,30 @@ class CpuKernels(Kernels):
         self._recording.add(rowwise.norm, arguments, len(out))
 
     def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False) -> None:
-        (num_rows, num_outputs), (_, num_parts, num_inputs, _) = out.shape, layer.weight.shape
+        weight = layer.weight
         arguments = linear.LinearArgs(
-            x, layer.weight, layer.bias, out, num_rows, num_inputs, num_outputs, num_parts, layer.activation, add
+            x, weight, layer.bias, out, len(x), x.shape[1], out.shape[1], 1 + layer.gated, layer.activation, add
         )
-        self._recording.add(linear.linear, arguments, arguments.num_tasks)
+        if isinstance(weight, Tensor):
+            self._recording.add(linear.linear, arguments, arguments.num_tasks)
+        else:
+            rows, num_pairs, group_size = self._round(x, weight)
+            arguments = arguments._replace(x=rows.first, panels=weight.codes, num_inputs=rows.stride)
+            integers = integer.IntegerArgs(arguments, weight.scales, num_pairs, group_size)
+            self._recording.add(integer.linear, integers, arguments.num_tasks)
+
+    def _round(self, x: Tensor, weight: Quantized) -> integer.Rounded:
+        num_rows, width = x.shape
+        num_pairs = _padded(width) // 2
+        stride = _padded(num_pairs + 1 + -(-width // weight.group_size))
+        workspace = self._workspace(1 << (num_rows * stride).bit_length())
+        rounded, permutes = (
+            integer.Rounded(Rows(workspace, stride), num_pairs, weight.group_size),
+            weight.order is not None,
+        )
+        arguments = integer.RoundArgs(Rows(x, width), weight.order if permutes else UNUSED.int(), permutes, rounded)
+        self._recording.add(integer.round_inputs, arguments, num_rows)
+        return rounded
 
     def rotate_and_cache(self, qkv: Tensor, heads: Heads, rotary: Tensor | None, batch: Batch, cache: Tensor) -> None:
         table = UNUSED if rotary is None else rotary

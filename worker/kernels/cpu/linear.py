@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from worker.kernels.cpu.compiler import inlined
+from worker.kernels.cpu.llvm import LANES
 from worker.kernels.cpu.maths import activate, load_some, store_some
 from worker.kernels.cpu.matmul import TILE_ROWS, Rows, multiply
-from worker.kernels.cpu.vector import LANES, Pointer, load, scratch
+from worker.kernels.cpu.vector import Pointer, load, scratch
 
 BLOCK_ROWS = 8 * TILE_ROWS  # their inputs stay in the cache while the weights stream past
 
@@ -41,29 +43,45 @@ class LinearArgs(NamedTuple):
         return -(-self.num_rows // BLOCK_ROWS) * -(-self.num_outputs // LANES)
 
 
+class Block(NamedTuple):
+    """A task: some rows by one panel."""
+
+    x: Rows
+    first_row: int
+    num_rows: int
+    panel: int
+
+
 def linear(arguments: Pointer, task: int) -> None:
-    """A task is one block of rows by one panel."""
     op: LinearArgs = arguments[0]
-    block, panel = divmod(task, (op.num_outputs + LANES - 1) // LANES)
-    first_row = block * BLOCK_ROWS
-    num_rows = min(BLOCK_ROWS, op.num_rows - first_row)
-    x = Rows(op.x + first_row * op.num_inputs, op.num_inputs)
-
+    block, panel_size = find_block(op, task), op.num_inputs * LANES
     sums = scratch(BLOCK_ROWS * 2 * LANES)
-    panel_size = op.num_inputs * LANES
     for part in range(op.num_parts):
-        weights = op.panels + (panel * op.num_parts + part) * panel_size
+        weights = op.panels + (block.panel * op.num_parts + part) * panel_size
         part_sums = Rows(sums + part * LANES, 2 * LANES)
-        multiply(x, num_rows, weights, op.num_inputs, part_sums, False, weights + panel_size)
+        multiply(block.x, block.num_rows, weights, op.num_inputs, part_sums, False, weights + panel_size)
+    finish_block(op, block, sums)
 
-    bias = op.bias + panel * op.num_parts * LANES
-    num_columns = op.num_outputs - panel * LANES
-    for row in range(num_rows):
+
+@inlined
+def find_block(op: LinearArgs, task: int) -> Block:
+    index, panel = divmod(task, (op.num_outputs + LANES - 1) // LANES)
+    first_row = index * BLOCK_ROWS
+    x = Rows(op.x + first_row * op.num_inputs, op.num_inputs)
+    return Block(x, first_row, min(BLOCK_ROWS, op.num_rows - first_row), panel)
+
+
+@inlined
+def finish_block(op: LinearArgs, block: Block, sums: Pointer) -> None:
+    """`sums` has two vectors for each row: a gated layer's gate and up."""
+    bias = op.bias + block.panel * op.num_parts * LANES
+    num_columns = op.num_outputs - block.panel * LANES
+    for row in range(block.num_rows):
         row_sums = sums + row * 2 * LANES
         y = activate(load(row_sums) + load(bias), op.activation)
         if op.num_parts == 2:
             y = y * (load(row_sums + LANES) + load(bias + LANES))
-        out = op.out + (first_row + row) * op.num_outputs + panel * LANES
+        out = op.out + (block.first_row + row) * op.num_outputs + block.panel * LANES
         if op.add:
             y = y + load_some(out, num_columns)
         store_some(out, y, num_columns)

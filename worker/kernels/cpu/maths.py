@@ -3,8 +3,8 @@
 import math
 
 from worker.kernels.cpu.compiler import inlined
+from worker.kernels.cpu.llvm import LANES
 from worker.kernels.cpu.vector import (
-    LANES,
     Pointer,
     Vector,
     fma,
@@ -53,6 +53,17 @@ def maximum(a: Vector, b: Vector) -> Vector:
 
 
 @inlined
+def magnitude(x: Vector) -> Vector:
+    return maximum(x, 0.0 - x)
+
+
+@inlined
+def round_whole(x: Vector) -> Vector:
+    """Of a number below 2^22."""
+    return x + ROUNDER - ROUNDER
+
+
+@inlined
 def sum_of_lanes(x: Vector) -> Vector:
     """In every lane."""
     x = x + rotate(x, 8)
@@ -86,7 +97,7 @@ def exp(x: Vector) -> Vector:
 @inlined
 def normal_cdf(x: Vector) -> Vector:
     """By Abramowitz and Stegun's formula 7.1.26 for erf, good to 1.5e-7."""
-    t = 1.0 / fma(maximum(x, 0.0 - x), 0.3275911 / math.sqrt(2), 1.0)
+    t = 1.0 / fma(magnitude(x), 0.3275911 / math.sqrt(2), 1.0)
     series = splat(1.061405429)
     for coefficient in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
         series = fma(series, t, coefficient)

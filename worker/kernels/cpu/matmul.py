@@ -8,7 +8,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from worker.kernels.cpu.compiler import compiled, inlined
-from worker.kernels.cpu.vector import LANES, Pointer, fma, load, prefetch, scratch, splat, store
+from worker.kernels.cpu.llvm import LANES
+from worker.kernels.cpu.vector import Pointer, fma, load, prefetch, scratch, splat, store
 
 TILE_ROWS = 6  # their sums, a row of the panel and one factor fill AVX2's 16 registers
 RUN = 128  # terms that are summed apart: one long sum would round several times worse

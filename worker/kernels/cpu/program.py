@@ -19,6 +19,8 @@ KERNEL, NUM_TASKS, ARGUMENTS = range(3)
 _POINTERS = {
     torch.float32: types.CPointer(types.float32),
     torch.int32: types.CPointer(types.int32),
+    torch.uint8: types.CPointer(types.uint8),
+    torch.int8: types.CPointer(types.int8),
     torch.bfloat16: types.CPointer(BFLOAT16),
     torch.float16: types.CPointer(FLOAT16),
 }

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from worker.kernels.cpu.llvm import LANES
 from worker.kernels.cpu.maths import load_some, store_some, sum_of_lanes
-from worker.kernels.cpu.vector import LANES, Pointer, fma, if_less, lane, lane_numbers, load, splat
+from worker.kernels.cpu.vector import Pointer, fma, if_less, lane, lane_numbers, load, splat
 
 
 class EmbedArgs(NamedTuple):

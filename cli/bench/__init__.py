@@ -1,0 +1,1 @@
+"""`tokenmill bench`: measures an engine alone, or any servers that speak OpenAI's completions."""

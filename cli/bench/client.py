@@ -1,0 +1,76 @@
+"""Times streamed completions. It often shares cores with the server, so it uses the lightest client there is."""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from common.errors import first_line
+
+CONNECTIONS = {"http": HTTPConnection, "https": HTTPSConnection}
+
+
+class RequestFailed(Exception):
+    pass
+
+
+class Reply(NamedTuple):
+    arrivals_s: list[float]  # of each piece of text, from when the request was due
+    prompt_tokens: int
+    new_tokens: int
+
+
+class Client(NamedTuple):
+    url: str
+    api_key: str | None
+    timeout_s: float
+
+    def first_model(self) -> str:
+        with self._call("models") as response:
+            return str(json.load(response)["data"][0]["id"])
+
+    def complete(self, body: dict[str, Any], due: float) -> Reply:
+        """`due` is by `time.perf_counter`."""
+        arrivals: list[float] = []
+        usage: dict[str, int] = {}
+        finished = False
+        with self._call("completions", body) as response:
+            for line in response:
+                if line.startswith(b"data:") and b"{" in line:
+                    event = json.loads(line.removeprefix(b"data:"))
+                    if event.get("error"):
+                        raise RequestFailed(f"the stream ended with {event['error']}")
+                    usage = event.get("usage") or usage
+                    for choice in event.get("choices") or ():
+                        finished = finished or bool(choice.get("finish_reason"))
+                        if choice["text"] or not choice.get("finish_reason") or not arrivals:
+                            arrivals.append(time.perf_counter() - due)
+        if not finished:
+            raise RequestFailed("the stream ended with no finish_reason")
+        return Reply(arrivals, usage.get("prompt_tokens", 0), usage.get("completion_tokens") or len(arrivals))
+
+    @contextmanager
+    def _call(self, route: str, body: dict[str, Any] | None = None) -> Iterator[HTTPResponse]:
+        headers = {"Content-Type": "application/json"}
+        if self.api_key:
+            headers["Authorization"] = f"Bearer {self.api_key}"
+        try:
+            url = urlsplit(self.url)
+            if url.scheme not in CONNECTIONS or not url.hostname:
+                raise RequestFailed("a URL starts with http:// or https://, and names a host")
+            path = f"{url.path.rstrip('/').removesuffix('/v1')}/v1/{route}"
+            with closing(CONNECTIONS[url.scheme](url.netloc, timeout=self.timeout_s)) as connection:
+                connection.request("POST" if body else "GET", path, body and json.dumps(body), headers)
+                response = connection.getresponse()
+                if response.status != 200:
+                    raise RequestFailed(
+                        f"{path} answered {response.status}, {response.read(200).decode('utf-8', 'replace')!r}"
+                    )
+                yield response
+        except (OSError, HTTPException) as error:
+            raise RequestFailed(first_line(error)) from error
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise RequestFailed(f"the URL or its answer is not OpenAI's kind ({error!r})") from error

@@ -1,0 +1,40 @@
+"""The loads that are put on a server."""
+
+import random
+from typing import Any, NamedTuple
+
+# In common vocabularies each is one token, with the space before it.
+WORDS = """
+river stone bread wheel grain field winter summer morning evening bridge road market village garden window table chair
+paper letter music light shadow forest island mountain horse bird fish tree flower rain snow wind fire earth glass iron
+gold salt sugar milk coffee train ship engine clock door wall floor kitchen doctor teacher farmer king song dream voice
+""".split()  # noqa: SIM905
+SAMPLED = {"temperature": 0.8, "top_p": 0.95, "top_k": 40, "min_p": 0}
+
+
+class Workload(NamedTuple):
+    clients: int  # each sends its next request when the last has ended
+    requests: int
+    prompt_tokens: int
+    new_tokens: int
+    sampled: bool
+    shared_tokens: int = 0  # before each prompt
+    rate: float | None = None  # instead of clients: requests a second, arriving at random
+    prompt: str | None = None  # instead of random words
+
+    def bodies(self) -> list[dict[str, Any]]:
+        """New each time, so that no run finds another's prompts in a cache."""
+        shared = random.choices(WORDS, k=self.shared_tokens)
+        fields = {"max_tokens": self.new_tokens, "ignore_eos": True} | (SAMPLED if self.sampled else {"temperature": 0})
+        return [
+            {"prompt": self.prompt or " " + " ".join(shared + random.choices(WORDS, k=self.prompt_tokens))} | fields
+            for _ in range(self.requests)
+        ]
+
+
+WORKLOADS = {
+    "single": Workload(clients=1, requests=3, prompt_tokens=32, new_tokens=128, sampled=False),
+    "busy": Workload(clients=16, requests=32, prompt_tokens=96, new_tokens=96, sampled=True),
+    "long": Workload(clients=2, requests=4, prompt_tokens=1024, new_tokens=16, sampled=False),
+    "prefix": Workload(clients=8, requests=24, prompt_tokens=24, new_tokens=24, sampled=True, shared_tokens=768),
+}

@@ -1,0 +1,83 @@
+import json
+import subprocess
+
+import pytest
+
+from cli.main import parse
+from common.errors import StartupError
+from tests.support.cluster import free_port
+from tests.support.commands import TOKENMILL
+
+
+@pytest.fixture
+def bench(tmp_path):
+    def run(*words):
+        tool, arguments = parse(["bench", *map(str, words), "--json", str(tmp_path / "out.json")])
+        tool(arguments)
+        return json.loads((tmp_path / "out.json").read_text())
+
+    return run
+
+
+def test_the_engine_with_random_weights(tiny, tmp_path):
+    (tmp_path / "config.json").write_bytes((tiny / "config.json").read_bytes())
+    words = "bench engine --random-weights config.json --quantize int4 -b 1 -b 3 -s 250 -r 2 --top-k 5"
+    words += " --json o --plot o.png"
+    output = subprocess.check_output([TOKENMILL, *words.split()], cwd=tmp_path, text=True)
+    assert "config.json in int4" in output
+    assert "| Batch | Prefill ms" in output
+    assert (tmp_path / "o.png").read_bytes().startswith(b"\x89PNG")
+    for row, size in zip(json.loads((tmp_path / "o").read_text())["results"], (1, 3), strict=True):
+        assert row["prefill_tokens_per_s"] == pytest.approx(size * 250 / row["prefill_ms"]["p50"] * 1000)
+        assert 0 < row["decode_step_ms"]["p50"] <= row["decode_step_ms"]["p99"]
+
+
+def test_the_engine_refuses_what_does_not_fit(bench, tiny):
+    with pytest.raises(StartupError, match="8 sequences of 108 tokens do not fit"):
+        bench("engine", "-t", tiny, "-b", 8, "-s", 100, "--max-batch-total-tokens", 256)
+
+
+def test_servers_take_turns_at_a_sweep(bench, api, capsys):
+    urls = api.url, f"{api.url}/v1/"
+    rows = bench("url", *urls, "--concurrency", 1, 3, "--new-tokens", 5, "--rounds", 2)["results"]
+    assert [(row["load"], row["url"]) for row in rows] == [(f"busy × {n}", url) for n in (1, 3) for url in urls]
+    ratios = [ours / theirs for ours, theirs in zip(rows[0]["rounds"], rows[1]["rounds"], strict=True)]
+    assert rows[1]["first_over_this"] == pytest.approx(sum(ratios) / 2)
+    assert "busy × 3" in capsys.readouterr().out
+
+
+def test_a_rate_and_a_prompt_file(bench, api, tmp_path):
+    (tmp_path / "prompt").write_text("Größe\r\n", "utf-8-sig")
+    words = "--rate", 20, "--requests", 4, "--new-tokens", 3, "--prompt-file", tmp_path / "prompt", "--rounds", 1
+    (row,) = bench("url", api.url, *words)["results"]
+    num_prompt_tokens = len(api.http.post("/tokenize", json={"inputs": "Größe\r\n"}).json())
+    assert row["prompt_tokens_per_s"] / row["new_tokens_per_s"] == pytest.approx(num_prompt_tokens / 3)
+
+
+def test_failed_requests_are_counted(bench, api, tmp_path, capsys):
+    with pytest.raises(SystemExit, match="1"):
+        bench("url", api.url, "--prompt-tokens", 9000, "--requests", 2, "--rounds", 1)
+    assert json.loads((tmp_path / "out.json").read_text())["results"][0]["failed"] == 2
+    assert "2 requests failed" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("url http://127.0.0.1:{port}", "does not work: .*refused"),
+        ("url 127.0.0.1:{port}", "starts with http"),
+        ("url http://127.0.0.1:port", "does not work"),
+        ("url {api}/health", "answered 404"),
+        ("url {api} --body [1]", "not a JSON object"),
+        ("url {api} --rate nan", "not between"),
+        ("url {api} --prompt-file missing", "cannot be read"),
+        ("url {api} --plot a.gif", "should end in"),
+        ("url {api} --plot missing/a.png", "a folder that exists"),
+        ("url {api} --concurency 2", "did you mean --concurrency"),
+        ("engine -d 1", "not between 2 and"),
+        ("engine --random-weights missing.json", "does not exist"),
+    ],
+)
+def test_mistakes(bench, api, words, cause):
+    with pytest.raises(StartupError, match=cause):
+        bench(*words.format(port=free_port(), api=api.url).split())

@@ -1,0 +1,85 @@
+"""Integer weights on the `cpu` kernels."""
+
+import os
+import platform
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.support.kernels import REFERENCE, apply_linear
+from worker.kernels.interface import Activation, Linear
+from worker.weights.quantized import Quantized
+
+on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 CPUs")
+ASSEMBLE = """
+import numba
+from worker.kernels.cpu.pairs import dot_pairs, load_codes
+from worker.kernels.cpu.vector import load, store
+
+@numba.njit(numba.void(*map(numba.types.CPointer, (numba.float32, numba.uint8, numba.float32))))
+def product(pair, codes, sums):
+    store(sums, dot_pairs(pair, load_codes(codes, 0), load(sums)))
+
+print(product.inspect_asm(product.signatures[0]))
+"""
+
+
+def random_weight(outputs, inputs, bits, group_size, permuted=False):
+    shape = outputs, -(-inputs // group_size)
+    codes = torch.randint(2**bits, (outputs, inputs), dtype=torch.uint8)
+    scales, zeros = (0.5 + torch.rand(shape)) / 2**bits / inputs**0.5, torch.rand(shape) * 2**bits
+    return Quantized(codes, scales.half(), zeros.half(), bits, group_size, torch.randperm(inputs) if permuted else None)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("permuted", [False, True])
+@pytest.mark.parametrize(
+    ("inputs", "group_size"), [(64, 32), (37, 32), (1, 32), (200, 128), (300, 96), (601, 601), (1100, 512), (70, 16)]
+)
+def test_any_grouping(cpu, bits, permuted, inputs, group_size):
+    for rows, outputs, gated in (1, 32, False), (7, 19, True), (54, 33, False):
+        weight = random_weight(outputs * (1 + gated), inputs, bits, group_size, permuted)
+        layer = Linear(weight, torch.randn(weight.shape[0]), Activation.SILU, gated)
+        x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs)
+        expected = apply_linear(REFERENCE, layer, x, residual)
+        torch.testing.assert_close(apply_linear(cpu, layer, x, residual), expected, atol=5e-4, rtol=1e-4)
+
+
+def test_the_largest_sums_do_not_overflow(cpu):
+    weight = random_weight(16, 4096, 8, 4096)
+    layer = Linear(replace(weight, codes=weight.codes.fill_(255), zeros=weight.zeros * 0))
+    x = torch.tensor([[3.0], [-3.0], [0.0], [1e-35], [1e30]]).expand(-1, 4096).contiguous()
+    torch.testing.assert_close(apply_linear(cpu, layer, x), apply_linear(REFERENCE, layer, x), atol=1e-20, rtol=1e-4)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_row_is_the_same_in_any_batch_and_only_its_own_nan_spoils_it(cpu, bits):
+    layer, x = Linear(random_weight(90, 300, bits, 32)), torch.randn(110, 300)
+    x[0, 5], x[1, 299] = torch.nan, torch.inf
+    whole = apply_linear(cpu, layer, x)
+    assert whole[:2].isnan().all()
+    for size in (*range(1, 10), 48, 49, 108):
+        assert torch.equal(apply_linear(cpu, layer, x[-size:]), whole[-size:])
+
+
+def test_a_cpu_with_no_special_instructions():
+    command = [sys.executable, "-m", "pytest", "-q", f"{__file__}::test_any_grouping[37-32-False-4]"]
+    result = subprocess.run(command, env=os.environ | {"NUMBA_CPU_NAME": "generic"}, capture_output=True, text=True)
+    assert "1 passed" in result.stdout
+
+
+@on_x86
+@pytest.mark.parametrize(
+    ("name", "features", "instruction"),
+    [
+        ("haswell", "+avx2", "vpmaddwd"),
+        ("alderlake", "+avx2,+avxvnni", "vpdpwssd"),
+        ("znver4", "+avx2,+avx512bw,+avx512vnni", "vpdpwssd"),
+    ],
+)
+def test_each_cpu_gets_its_best_instruction(name, features, instruction):
+    variables = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
+    assert instruction in subprocess.check_output([sys.executable, "-c", ASSEMBLE], env=variables, text=True)

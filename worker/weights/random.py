@@ -1,0 +1,20 @@
+"""Weights for measuring speed, where their values do not matter."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from worker.weights.reader import Weights
+
+NUM_VALUES = 1_000_003  # drawing is slower than copying, so these are repeated
+
+
+class RandomWeights(Weights):
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(files=[])
+        self._values = (0.02 * torch.randn(NUM_VALUES, generator=torch.Generator().manual_seed(0))).to(device, dtype)
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        count = math.prod(shape)
+        return self._values.repeat(-(-count // NUM_VALUES))[:count].view(shape)

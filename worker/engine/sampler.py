@@ -30,7 +30,7 @@ class Choice(NamedTuple):
 def sample(logits: Tensor, rows: Sequence[Row]) -> list[Choice | None]:
     """None for a row whose logits are not finite. May change `logits`."""
     logits = logits.float()
-    finite = logits.amax(dim=1).isfinite().tolist()
+    finite = map(math.isfinite, logits.amax(dim=1).tolist())
     adjust(logits, rows)
     methods = [_method(row.sampling) if ok else None for row, ok in zip(rows, finite, strict=True)]
     choices: dict[int, Choice] = {}
@@ -61,7 +61,9 @@ def _method(sampling: Sampling) -> Callable[[Tensor, Sequence[Row]], list[Choice
 
 
 def _greedy(logits: Tensor, rows: Sequence[Row]) -> list[Choice]:
-    return _choices(logits, logits.argmax(dim=1, keepdim=True), rows)
+    # numpy's is vectorized
+    picks = torch.from_numpy(logits.numpy().argmax(axis=1)) if logits.is_cpu else logits.argmax(dim=1)
+    return _choices(logits, picks[:, None], rows)
 
 
 def _unfiltered(logits: Tensor, rows: Sequence[Row]) -> list[Choice]:
@@ -70,7 +72,7 @@ def _unfiltered(logits: Tensor, rows: Sequence[Row]) -> list[Choice]:
 
 
 def _filtered(logits: Tensor, rows: Sequence[Row]) -> list[Choice]:
-    best, ids = logits.topk(min(NUM_CANDIDATES, logits.shape[1]), dim=1)
+    best, ids = _best(logits)
     floor, unsure = _floor(best, logits, rows)
     scores = _heat(best, rows).masked_fill(best < floor, -math.inf)
     choices = _choices(scores, _draw(scores, rows), rows, ids)
@@ -79,6 +81,21 @@ def _filtered(logits: Tensor, rows: Sequence[Row]) -> list[Choice]:
         for index, choice in zip(unsure, _unfiltered(_filter_all(logits, rows), rows), strict=True):
             choices[index] = choice
     return choices
+
+
+def _best(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """As `topk`, which is slow on a CPU. The best tokens lie in the blocks that have the best maxima."""
+    (num_rows, vocab_size), block_size = logits.shape, 16
+    num_blocks = vocab_size // block_size
+    if not logits.is_cpu or num_blocks < NUM_CANDIDATES:
+        best, ids = logits.topk(min(NUM_CANDIDATES, vocab_size), dim=1)
+        return best, ids
+    end = num_blocks * block_size
+    blocks = logits[:, :end].unflatten(1, (block_size, -1)).amax(dim=1).topk(NUM_CANDIDATES, sorted=False).indices
+    ids = (blocks[:, :, None] + torch.arange(0, end, num_blocks)).flatten(1)
+    ids = torch.cat([ids, torch.arange(end, vocab_size).expand(num_rows, -1)], dim=1)
+    best, places = logits.gather(1, ids).topk(NUM_CANDIDATES, dim=1)
+    return best, ids.gather(1, places)
 
 
 def _typical(logits: Tensor, rows: Sequence[Row]) -> list[Choice]:

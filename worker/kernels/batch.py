@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+SPARE_PAGES = 8
+
 
 class Chunk(NamedTuple):
     """Consecutive tokens of one sequence. Its earlier positions are already in `pages`."""
@@ -36,7 +38,8 @@ class BatchBuffers:
     def __init__(self, max_tokens: int, max_sequences: int, max_pages: int, device: torch.device) -> None:
         self._device = device
         self._columns = torch.zeros(4, max_tokens, dtype=torch.int32).numpy()
-        self._page_table = torch.zeros(max_sequences, max_pages, dtype=torch.int32).numpy()
+        # Kernels that fetch ahead may look a little past the end of a row.
+        self._page_table = torch.zeros(max_sequences, max_pages + SPARE_PAGES, dtype=torch.int32).numpy()
 
     def fill(self, chunks: Sequence[Chunk]) -> Batch:
         """The batch is valid until the next call."""

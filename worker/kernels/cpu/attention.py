@@ -10,8 +10,8 @@ import numpy as np
 
 from worker.kernels.cpu.compiler import compiled, inlined
 from worker.kernels.cpu.llvm import LANES
-from worker.kernels.cpu.maths import exp, load_some, max_of_lanes, maximum, store_some, sum_of_lanes
-from worker.kernels.cpu.matmul import Rows, multiply
+from worker.kernels.cpu.maths import LOG2_E, exp2, load_some, max_of_lanes, maximum, store_some, sum_of_lanes
+from worker.kernels.cpu.matmul import Paged, Rows, multiply, multiply_paged
 from worker.kernels.cpu.vector import Pointer, fma, if_less, lane_numbers, load, scratch, splat, store
 
 PAGE_SIZE = LANES
@@ -36,10 +36,17 @@ class Paging(NamedTuple):
 
 
 @inlined
+def _pages(paging: Paging, token: int, position: int, kv_head: int, offset: int) -> Paged:
+    """The pages of `token`'s sequence from `position` on, `offset` numbers into a head's part of each."""
+    head_stride = 2 * paging.padded_size * PAGE_SIZE
+    pages = paging.page_table + paging.owners[token] * paging.table_width + position // PAGE_SIZE
+    return Paged(paging.cache + kv_head * head_stride + offset, pages, paging.num_kv_heads * head_stride)
+
+
+@inlined
 def _keys(paging: Paging, token: int, position: int, kv_head: int) -> Pointer:
-    """The page of `token`'s sequence that holds `position`."""
-    page = paging.page_table[paging.owners[token] * paging.table_width + position // PAGE_SIZE]
-    return paging.cache + (page * paging.num_kv_heads + kv_head) * 2 * paging.padded_size * PAGE_SIZE
+    first, pages, page_stride = _pages(paging, token, position, kv_head, 0)
+    return first + pages[0] * page_stride
 
 
 @inlined
@@ -115,18 +122,18 @@ def _attend_tile(op: AttendArgs, kv_head: int, token: int, num_tokens: int) -> N
     num_rows, size, padded = num_tokens * group, paging.head_size, paging.padded_size
     queries, sums = Rows(scratch(num_rows * padded), padded), Rows(scratch(num_rows * padded), padded)
     scores = Rows(scratch(num_rows * SPAN), SPAN)
-    peaks, totals = scratch(num_rows * LANES), scratch(num_rows * LANES)
+    peaks, falls, totals = scratch(num_rows * LANES), scratch(num_rows * LANES), scratch(num_rows * LANES)
 
     for row in range(num_rows):
         query = _head(op.qkv, paging, token + row // group, kv_head * group + row % group)
         for k in range(0, size, LANES):
-            store(queries.first + row * padded + k, load_some(query + k, size - k) * op.scale)
+            store(queries.first + row * padded + k, load_some(query + k, size - k) * (op.scale * LOG2_E))
             store(sums.first + row * padded + k, splat(0.0))
         store(peaks + row * LANES, splat(-np.inf))
         store(totals + row * LANES, splat(0.0))
 
     first_position = paging.positions[token]
-    length = first_position + num_tokens
+    length, following = first_position + num_tokens, min(token + num_tokens, op.num_tokens - 1)
     for start in range(0, length, SPAN):
         width = min(SPAN, length - start)
         for at in range(0, width, PAGE_SIZE):
@@ -135,16 +142,17 @@ def _attend_tile(op: AttendArgs, kv_head: int, token: int, num_tokens: int) -> N
             multiply(queries, num_rows, keys, size, Rows(scores.first + at, SPAN), False, values)
         for row in range(num_rows):
             num_visible = first_position + row // group + 1 - start
-            state = peaks + row * LANES, totals + row * LANES, sums.first + row * padded
-            _soften(scores.first + row * SPAN, width, num_visible, padded, *state)
-        for at in range(0, width, PAGE_SIZE):
-            weights = Rows(scores.first + at, SPAN)
-            values = _values(paging, token, start + at, kv_head)
-            next_keys = _keys(paging, token, min(start + at + SPAN, length - 1), kv_head)
-            depth = min(PAGE_SIZE, width - at)  # what lies past the end is stale, and could be NaN
-            for k in range(0, size, LANES):
-                out, offset = Rows(sums.first + k, padded), k * PAGE_SIZE
-                multiply(weights, num_rows, values + offset, depth, out, True, next_keys + offset)
+            _find_peak(scores.first + row * SPAN, width, num_visible, peaks + row * LANES, falls + row * LANES)
+        for row in range(num_rows):  # a loop of its own, so that neither waits for a row's last result
+            state = peaks + row * LANES, falls + row * LANES, totals + row * LANES, sums.first + row * padded
+            _soften(scores.first + row * SPAN, width, padded, *state)
+        # Next come the keys of the following span, or those that the following task starts with.
+        next_token, next_start = (token, start + SPAN) if start + SPAN < length else (following, 0)
+        for k in range(0, size, LANES):
+            values_at = _pages(paging, token, start, kv_head, (padded + k) * PAGE_SIZE)
+            next_keys = _pages(paging, next_token, next_start, kv_head, k * PAGE_SIZE)
+            # Only `width` deep: what lies past the end is stale, and could be NaN.
+            multiply_paged(scores, num_rows, values_at, width, Rows(sums.first + k, padded), True, next_keys)
 
     for row in range(num_rows):
         head = (token + row // group) * paging.num_query_heads + kv_head * group + row % group
@@ -154,25 +162,26 @@ def _attend_tile(op: AttendArgs, kv_head: int, token: int, num_tokens: int) -> N
 
 
 @inlined
-def _soften(
-    scores: Pointer, width: int, num_visible: int, size: int, peak: Pointer, total: Pointer, sums: Pointer
-) -> None:
-    """Turn one query's scores into weights below its peak so far, and scale its sums to that peak."""
+def _find_peak(scores: Pointer, width: int, num_visible: int, peak: Pointer, fall: Pointer) -> None:
+    """Mask one query's scores and raise its peak to them. `fall` gets the old peak less the new."""
+    for at in range(max(0, num_visible) // LANES * LANES, width, LANES):
+        store(scores + at, if_less(lane_numbers(), num_visible - at, load(scores + at), -np.inf))
     highest = load(peak)
     for at in range(0, width, LANES):
-        visible = if_less(lane_numbers(), num_visible - at, load(scores + at), -np.inf)
-        store(scores + at, visible)
-        highest = maximum(highest, visible)
+        highest = maximum(highest, load(scores + at))
     highest = max_of_lanes(highest)
+    store(fall, load(peak) - highest)
+    store(peak, highest)
 
-    added = splat(0.0)
+
+@inlined
+def _soften(scores: Pointer, width: int, size: int, peak: Pointer, fall: Pointer, total: Pointer, sums: Pointer) -> None:
+    """Turn one query's scores into weights below its peak, and scale its sums to that peak."""
+    highest, decay, added = load(peak), exp2(load(fall)), splat(0.0)
     for at in range(0, width, LANES):
-        weights = exp(load(scores + at) - highest)
+        weights = exp2(load(scores + at) - highest)
         store(scores + at, weights)
         added = added + weights
-
-    decay = exp(load(peak) - highest)
-    store(peak, highest)
     store(total, fma(load(total), decay, added))
     for k in range(0, size, LANES):
         store(sums + k, load(sums + k) * decay)

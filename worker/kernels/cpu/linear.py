@@ -13,6 +13,7 @@ from worker.kernels.cpu.matmul import TILE_ROWS, Rows, multiply
 from worker.kernels.cpu.vector import Pointer, load, scratch
 
 BLOCK_ROWS = 8 * TILE_ROWS  # their inputs stay in the cache while the weights stream past
+FETCH_AHEAD = 1024  # weights, for a single tile: it reads a panel once, and a whole one would crowd the first cache
 
 
 def to_panels(weight: Tensor, gated: bool) -> Tensor:
@@ -55,11 +56,12 @@ class Block(NamedTuple):
 def linear(arguments: Pointer, task: int) -> None:
     op: LinearArgs = arguments[0]
     block, panel_size = find_block(op, task), op.num_inputs * LANES
+    distance = panel_size if block.num_rows > TILE_ROWS else FETCH_AHEAD
     sums = scratch(BLOCK_ROWS * 2 * LANES)
     for part in range(op.num_parts):
         weights = op.panels + (block.panel * op.num_parts + part) * panel_size
         part_sums = Rows(sums + part * LANES, 2 * LANES)
-        multiply(block.x, block.num_rows, weights, op.num_inputs, part_sums, False, weights + panel_size)
+        multiply(block.x, block.num_rows, weights, op.num_inputs, part_sums, False, weights + distance)
     finish_block(op, block, sums)
 
 

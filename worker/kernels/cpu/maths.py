@@ -21,9 +21,8 @@ from worker.kernels.interface import Activation
 
 # Adding this rounds a float32 to a whole number, and leaves that number plus the exponent's bias in its lowest bits.
 ROUNDER = 1.5 * 2**23 + 127
-# ln 2 in two parts: a whole number times the first is exact.
-LN2_HIGH = 355 / 512
-LN2_LOW = math.log(2) - LN2_HIGH
+LOG2_E = 1 / math.log(2)
+EXP2_SERIES = tuple(math.log(2) ** power / math.factorial(power) for power in range(6, -1, -1))
 
 
 @inlined
@@ -82,16 +81,19 @@ def max_of_lanes(x: Vector) -> Vector:
 
 
 @inlined
+def exp2(x: Vector) -> Vector:
+    """Of a number up to 127. Exactly 1 at 0 and exactly 0 far below, which masking relies on."""
+    x = maximum(x, splat(-127.0))
+    rounded = x + ROUNDER
+    fraction, series = x - (rounded - ROUNDER), splat(EXP2_SERIES[0])
+    for coefficient in EXP2_SERIES[1:]:
+        series = fma(series, fraction, coefficient)
+    return series * to_exponent(rounded)
+
+
+@inlined
 def exp(x: Vector) -> Vector:
-    """As 2^n * e^r with a small r. Exactly 1 at 0 and exactly 0 far below, which masking relies on."""
-    x = if_less(88.0, x, 88.0, x)
-    rounded = fma(x, 1 / math.log(2), ROUNDER)
-    n = rounded - ROUNDER
-    r = fma(n, -LN2_LOW, fma(n, -LN2_HIGH, x))
-    series = splat(1 / 720)
-    for coefficient in (1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
-        series = fma(series, r, coefficient)
-    return if_less(x, -87.0, 0.0, series * to_exponent(rounded))
+    return exp2(if_less(88.0, x, 88.0, x) * LOG2_E)
 
 
 @inlined

@@ -5,11 +5,13 @@ the depth from first to last, whichever tile it falls in, so it is the same bit 
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from worker.kernels.cpu.compiler import compiled, inlined
 from worker.kernels.cpu.llvm import LANES
 from worker.kernels.cpu.vector import Pointer, fma, load, prefetch, scratch, splat, store
+
+Panel = TypeVar("Panel")
 
 TILE_ROWS = 6  # their sums, a row of the panel and one factor fill AVX2's 16 registers
 RUN = 128  # terms that are summed apart: one long sum would round several times worse
@@ -22,21 +24,36 @@ class Rows(NamedTuple):
     stride: int
 
 
-def _tile(num_rows: int) -> Callable[[Rows, Pointer, int, Rows, bool, Pointer, int], None]:
+class Paged(NamedTuple):
+    """A panel with 16 of its rows in each of `pages`."""
+
+    first: Pointer
+    pages: Pointer
+    page_stride: int
+
+
+def _tile(
+    num_rows: int, locate: Callable[[Panel, int], Pointer], piece: int
+) -> Callable[[Rows, Panel, int, Rows, bool, Panel, int, int], None]:
     """`num_rows` is a constant, so the compiler unrolls the loops over it and keeps `sums` in registers."""
 
     @inlined
-    def multiply_tile(x: Rows, panel: Pointer, depth: int, out: Rows, add: bool, ahead: Pointer, pace: int) -> None:
+    def multiply_tile(
+        x: Rows, panel: Panel, depth: int, out: Rows, add: bool, upcoming: Panel, tile: int, pace: int
+    ) -> None:
         sums = scratch(num_rows * LANES)
         for start in range(0, depth, RUN):
             for row in range(num_rows):
                 store(sums + row * LANES, splat(0.0))
-            for k in range(start, min(start + RUN, depth)):
-                prefetch(ahead + k * pace)
-                weights = load(panel + k * LANES)
-                for row in range(num_rows):
-                    total = sums + row * LANES
-                    store(total, fma(x.first[row * x.stride + k], weights, load(total)))
+            for first in range(start, min(start + RUN, depth), piece):
+                count = min(piece, depth - first)
+                numbers, ahead = locate(panel, first), locate(upcoming, first) + tile * pace * count
+                for k in range(count):
+                    prefetch(ahead + k * pace)
+                    weights = load(numbers + k * LANES)
+                    for row in range(num_rows):
+                        total = sums + row * LANES
+                        store(total, fma(x.first[row * x.stride + first + k], weights, load(total)))
             for row in range(num_rows):
                 result, total = out.first + row * out.stride, load(sums + row * LANES)
                 store(result, load(result) + total if add or start else total)
@@ -44,31 +61,50 @@ def _tile(num_rows: int) -> Callable[[Rows, Pointer, int, Rows, bool, Pointer, i
     return multiply_tile
 
 
-_tile_1, _tile_2, _tile_3, _tile_4, _tile_5, _tile_6 = map(_tile, range(1, TILE_ROWS + 1))
+def _product(
+    locate: Callable[[Panel, int], Pointer], piece: int
+) -> Callable[[Rows, int, Panel, int, Rows, bool, Panel], None]:
+    """For panels that lie in pieces of `piece` rows, which `locate` finds."""
+    tile_1, tile_2, tile_3, tile_4, tile_5, tile_6 = (_tile(rows + 1, locate, piece) for rows in range(TILE_ROWS))
+
+    @compiled
+    def multiply(x: Rows, num_rows: int, panel: Panel, depth: int, out: Rows, add: bool, upcoming: Panel) -> None:
+        """Write or add `x @ panel` to 16 columns of `out`, and meanwhile fetch `upcoming`."""
+        num_tiles = (num_rows + TILE_ROWS - 1) // TILE_ROWS
+        # Each tile fetches its share, so that memory is busy for as long as the arithmetic is.
+        pace = (LANES + num_tiles - 1) // num_tiles
+        row = 0
+        for tile in range(num_tiles):
+            height = (num_rows + tile) // num_tiles  # even heights: a low tile waits on its own sums
+            x_tile = Rows(x.first + row * x.stride, x.stride)
+            out_tile = Rows(out.first + row * out.stride, out.stride)
+            arguments = x_tile, panel, depth, out_tile, add, upcoming, tile, pace
+            if height == 6:
+                tile_6(*arguments)
+            elif height == 5:
+                tile_5(*arguments)
+            elif height == 4:
+                tile_4(*arguments)
+            elif height == 3:
+                tile_3(*arguments)
+            elif height == 2:
+                tile_2(*arguments)
+            else:
+                tile_1(*arguments)
+            row += height
+
+    return multiply
 
 
-@compiled
-def multiply(x: Rows, num_rows: int, panel: Pointer, depth: int, out: Rows, add: bool, upcoming: Pointer) -> None:
-    """Write or add `x @ panel` to 16 columns of `out`, and meanwhile fetch the panel at `upcoming`."""
-    num_tiles = (num_rows + TILE_ROWS - 1) // TILE_ROWS
-    # Each tile fetches its share, so that memory is busy for as long as the arithmetic is.
-    pace = (LANES + num_tiles - 1) // num_tiles
-    row = 0
-    for tile in range(num_tiles):
-        height = (num_rows + tile) // num_tiles  # even heights: a low tile waits on its own sums
-        x_tile = Rows(x.first + row * x.stride, x.stride)
-        out_tile = Rows(out.first + row * out.stride, out.stride)
-        arguments = x_tile, panel, depth, out_tile, add, upcoming + tile * pace * depth, pace
-        if height == 6:
-            _tile_6(*arguments)
-        elif height == 5:
-            _tile_5(*arguments)
-        elif height == 4:
-            _tile_4(*arguments)
-        elif height == 3:
-            _tile_3(*arguments)
-        elif height == 2:
-            _tile_2(*arguments)
-        else:
-            _tile_1(*arguments)
-        row += height
+@inlined
+def _in_one_piece(panel: Pointer, row: int) -> Pointer:
+    return panel + row * LANES
+
+
+@inlined
+def _in_pages(panel: Paged, row: int) -> Pointer:
+    return panel.first + panel.pages[row // LANES] * panel.page_stride
+
+
+multiply = _product(_in_one_piece, RUN)
+multiply_paged = _product(_in_pages, LANES)

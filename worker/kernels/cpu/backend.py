@@ -10,7 +10,7 @@ from torch import Tensor
 from worker.kernels.batch import Batch
 from worker.kernels.cpu import attention, integer, linear, rowwise
 from worker.kernels.cpu.llvm import LANES
-from worker.kernels.cpu.matmul import Rows
+from worker.kernels.cpu.matmul import WIDE_PANELS, WIDE_ROWS, Rows
 from worker.kernels.cpu.program import Program
 from worker.kernels.cpu.team import Team
 from worker.kernels.interface import Heads, Kernels, Linear, Norm
@@ -72,8 +72,10 @@ class CpuKernels(Kernels):
 
     def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False) -> None:
         weight = layer.weight
+        is_wide = len(x) <= (WIDE_ROWS if isinstance(weight, Tensor) else integer.WIDE_ROWS)
+        sizes = len(x), x.shape[1], out.shape[1], 1 + layer.gated
         arguments = linear.LinearArgs(
-            x, weight, layer.bias, out, len(x), x.shape[1], out.shape[1], 1 + layer.gated, layer.activation, add
+            x, weight, layer.bias, out, *sizes, layer.activation, add, WIDE_PANELS if is_wide else 1
         )
         if isinstance(weight, Tensor):
             self._recording.add(linear.linear, arguments, arguments.num_tasks)

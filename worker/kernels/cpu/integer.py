@@ -13,18 +13,19 @@ import torch
 from torch.nn.functional import pad
 
 from worker.kernels.cpu.compiler import compiled, inlined
-from worker.kernels.cpu.linear import BLOCK_ROWS, LinearArgs, find_block, finish_block, to_panels
+from worker.kernels.cpu.linear import BLOCK_ROWS, LinearArgs, find_block, finish_block, sums_of_part, to_panels
 from worker.kernels.cpu.llvm import LANES
 from worker.kernels.cpu.maths import load_some, magnitude, max_of_lanes, maximum, round_whole, sum_of_lanes
-from worker.kernels.cpu.matmul import Rows
+from worker.kernels.cpu.matmul import WIDE_PANELS, Rows
 from worker.kernels.cpu.pairs import code_bits, dot_pairs, load_codes, store_pairs, to_floats
 from worker.kernels.cpu.vector import Pointer, fma, if_less, lane, load, prefetch, scratch, splat, store
 from worker.weights.quantized import Quantized
 
-TILE_ROWS = 4  # unpacking the codes takes the registers that would hold more
+TILE_ROWS, WIDE_ROWS = 4, 1  # unpacking the codes takes the registers that would hold more
 LARGEST = 2**15 - 1
 MAX_GROUP = 256  # more products of 8 bits by 16 could overflow 32
 LINE_BYTES = 4 * LANES
+FETCH_BYTES = 1024
 
 
 def pack(weight: Quantized, gated: bool) -> Quantized:
@@ -95,59 +96,73 @@ class IntegerArgs(NamedTuple):
     group_size: int
 
 
+class Panel(NamedTuple):
+    codes: Pointer
+    grid: Pointer  # for each group: scales, then zeros
+    num_bytes: int
+    num_groups: int
+
+
 def linear(arguments: Pointer, task: int) -> None:
     op: IntegerArgs = arguments[0]
     layer, num_groups = op.layer, (2 * op.num_pairs + op.group_size - 1) // op.group_size
-    block = find_block(layer, task)
-    x = Rounded(block.x, op.num_pairs, op.group_size)
-    sums = scratch(BLOCK_ROWS * 2 * LANES)
+    block, num_bytes = find_block(layer, task), op.num_pairs * LANES * code_bits(layer.panels) // 4
+    x, sums = Rounded(block.x, op.num_pairs, op.group_size), scratch(BLOCK_ROWS * 2 * LANES)
     for part in range(layer.num_parts):
-        panel = block.panel * layer.num_parts + part
-        codes = layer.panels + panel * op.num_pairs * LANES * code_bits(layer.panels) // 4
-        grid = op.grid + panel * num_groups * 2 * LANES
-        _multiply(x, block.num_rows, codes, grid, num_groups, Rows(sums + part * LANES, 2 * LANES))
+        index, out = block.panel * layer.num_parts + part, sums_of_part(layer, sums, part)
+        panel = Panel(layer.panels + index * num_bytes, op.grid + index * num_groups * 2 * LANES, num_bytes, num_groups)
+        _multiply(x, block.num_rows, panel, block.spacing * layer.num_parts if layer.num_panels > 1 else 0, out)
     finish_block(layer, block, sums)
 
 
-def _tile(num_rows: int) -> Callable[[Rounded, int, Pointer, Pointer, int, Rows], None]:
+def _tile(num_rows: int, num_panels: int) -> Callable[[Rounded, int, Panel, int, Rows], None]:
+    size = num_rows * num_panels
+
     @inlined
-    def multiply_tile(x: Rounded, first_row: int, codes: Pointer, grid: Pointer, num_groups: int, out: Rows) -> None:
-        bits, stride, sums = code_bits(codes), x.rows.stride, scratch(num_rows * LANES)
-        pairs, totals = x.rows.first + first_row * stride, out.first + first_row * out.stride
-        per_line, group_pairs = 16 // bits, x.group_size // 2
-        ahead = x.num_pairs * LANES * bits // 4
-        for row in range(num_rows):
-            store(totals + row * out.stride, splat(0.0))
-        for group in range(num_groups):
-            for row in range(num_rows):
-                store(sums + row * LANES, splat(0.0))
+    def multiply_tile(x: Rounded, first_row: int, panel: Panel, spacing: int, out: Rows) -> None:
+        bits, stride, sums, totals = code_bits(panel.codes), x.rows.stride, scratch(size * LANES), scratch(size * LANES)
+        codes, pairs = panel.codes, x.rows.first + first_row * stride
+        per_line, group_pairs, ahead = 16 // bits, x.group_size // 2, panel.num_bytes if num_rows > 2 else FETCH_BYTES
+        for index in range(size):
+            store(totals + index * LANES, splat(0.0))
+        for group in range(panel.num_groups):
+            for index in range(size):
+                store(sums + index * LANES, splat(0.0))
             for k in range(group * group_pairs, min((group + 1) * group_pairs, x.num_pairs), per_line):
-                prefetch(codes + ahead)
-                for field in range(per_line):
-                    weights = load_codes(codes, field * bits)
-                    for row in range(num_rows):
-                        total = sums + row * LANES
-                        store(total, dot_pairs(pairs + row * stride + k + field, weights, load(total)))
+                for column in range(num_panels):
+                    line = codes + column * spacing * panel.num_bytes
+                    prefetch(line + ahead)
+                    for field in range(per_line):
+                        weights = load_codes(line, field * bits)
+                        for row in range(num_rows):
+                            total = sums + (row * num_panels + column) * LANES
+                            store(total, dot_pairs(pairs + row * stride + k + field, weights, load(total)))
                 codes = codes + LINE_BYTES
-            prefetch(grid + (num_groups + group) * 2 * LANES)
-            scale, zero = load(grid + group * 2 * LANES), load(grid + (group * 2 + 1) * LANES)
-            for row in range(num_rows):
-                centered = fma(zero, pairs[row * stride + x.num_pairs + 1 + group], to_floats(load(sums + row * LANES)))
-                store(totals + row * out.stride, fma(centered, scale, load(totals + row * out.stride)))
-        for row in range(num_rows):
-            store(totals + row * out.stride, load(totals + row * out.stride) * pairs[row * stride + x.num_pairs])
+            for index in range(size):
+                grid = panel.grid + (index % num_panels * spacing * panel.num_groups + group) * 2 * LANES
+                prefetch(grid + FETCH_BYTES // 4)
+                minus_sum = pairs[index // num_panels * stride + x.num_pairs + 1 + group]
+                centered = fma(load(grid + LANES), minus_sum, to_floats(load(sums + index * LANES)))
+                store(totals + index * LANES, fma(centered, load(grid), load(totals + index * LANES)))
+        for index in range(size):
+            row, column = divmod(index, num_panels)
+            result = load(totals + index * LANES) * pairs[row * stride + x.num_pairs]
+            store(out.first + (first_row + row) * out.stride + column * LANES, result)
 
     return multiply_tile
 
 
-_tile_1, _tile_2, _tile_3, _tile_4 = map(_tile, range(1, TILE_ROWS + 1))
+_tile_1, _tile_2, _tile_3, _tile_4 = (_tile(rows + 1, 1) for rows in range(TILE_ROWS))
+_wide = _tile(1, WIDE_PANELS)
 
 
 @compiled
-def _multiply(x: Rounded, num_rows: int, codes: Pointer, grid: Pointer, num_groups: int, out: Rows) -> None:
+def _multiply(x: Rounded, num_rows: int, panel: Panel, spacing: int, out: Rows) -> None:
     for row in range(0, num_rows, TILE_ROWS):
-        arguments, height = (x, row, codes, grid, num_groups, out), num_rows - row
-        if height >= 4:
+        arguments, height = (x, row, panel, spacing, out), num_rows - row
+        if spacing:
+            _wide(*arguments)
+        elif height >= 4:
             _tile_4(*arguments)
         elif height == 3:
             _tile_3(*arguments)

@@ -14,7 +14,7 @@ from api.service import Service
 from common.checkpoint import Checkpoint
 from common.listening import bind, listen, url_of
 from common.queue.connection import connect
-from common.resources import spare_the_collector
+from common.resources import settle_memory
 from common.settings import ApiSettings
 from common.tracing import export_traces
 
@@ -34,7 +34,7 @@ async def _serve(settings: ApiSettings, listener: socket.socket) -> None:
     async with await connect(settings.redis_url) as redis:
         models = [Model.load(Checkpoint.find(*model), settings) for model in settings.models]
         server = _Server(Service(settings, models, redis))
-        spare_the_collector()
+        settle_memory()
         listen(listener)
         log.info("Listening on %s", url_of(settings.hostname, settings.port))
         await server.serve([listener])

@@ -17,6 +17,7 @@ from cli.flags import Parser, add_flags, flag, read_settings
 from common import VERSION
 from common.errors import STARTUP_FAILED, StartupError
 from common.logs import configure_logs
+from common.resources import collect_garbage_rarely
 from common.settings import ApiSettings, ServeSettings, Settings, WorkerSettings
 
 INTERRUPTED = 130
@@ -64,6 +65,7 @@ ROLES = {
 
 
 def main() -> None:
+    collect_garbage_rarely()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would compete with the kernels'
     try:

@@ -1,5 +1,6 @@
 """The cores and memory that this process may use. A container often has less than its machine."""
 
+import ctypes
 import gc
 import math
 import os
@@ -34,11 +35,17 @@ def free_memory_bytes(root: Path = ROOT) -> int:
     return max(0, min(limits))
 
 
-def spare_the_collector() -> None:
-    """Once loaded. Else the garbage collector walks through all the libraries' objects, again and again."""
+def collect_garbage_rarely() -> None:
+    """Before the imports, a fifth of whose time would go to the collector."""
+    gc.set_threshold(50_000)
+
+
+def settle_memory() -> None:
+    """Once loaded: spare the collector the libraries' objects, and give what loading needed back to the system."""
     gc.collect()
     gc.freeze()
-    gc.set_threshold(50_000)
+    with suppress(AttributeError):  # only glibc has it, and needs it
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _control_groups(controller: str, root: Path) -> Iterator[Path]:

@@ -16,7 +16,7 @@ from common.queue.claims import Claims
 from common.queue.connection import Outages, connect
 from common.queue.keys import Key, pool_id
 from common.queue.subscriber import Subscriber
-from common.resources import spare_the_collector
+from common.resources import settle_memory
 from common.settings import WorkerSettings
 from common.tracing import export_traces
 from worker.heartbeat import Heartbeat
@@ -35,7 +35,7 @@ def run_worker(settings: WorkerSettings) -> None:
         redis = runner.run(connect(settings.redis_url))
         checkpoint = Checkpoint.find(*settings.models[0])
         loaded = load(checkpoint, settings)
-        spare_the_collector()
+        settle_memory()
         runner.run(serve(loaded, redis, pool_id(checkpoint.identity()), settings.graceful_termination_timeout))
 
 

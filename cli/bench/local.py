@@ -14,7 +14,7 @@ from cli.flags import read_settings
 from common.checkpoint import Checkpoint, reading
 from common.errors import StartupError
 from common.generation import Request, Sampling
-from common.resources import spare_the_collector, usable_cores
+from common.resources import settle_memory, usable_cores
 from common.settings import WorkerSettings
 from worker.engine.engine import Engine
 from worker.kernels.choice import choose_device
@@ -43,7 +43,7 @@ def bench_engine(arguments: argparse.Namespace) -> None:
             f"and the KV cache holds {capacity.num_pages * capacity.page_size}"
         )
 
-    spare_the_collector()
+    settle_memory()
     limits = measure_limits(kernels.device, kernels.dtype, num_threads)
     prompt = [0] * arguments.sequence_length
     request = Request(prompt, arguments.decode_length, _sampling(arguments), (), True, arguments.top_n_tokens)

@@ -35,7 +35,7 @@ def as_gguf(weight, bits):
 
 
 def q4_0(model_id, prompts):
-    """In transformers, with the embedding and head in Q8_0 as llama-quantize leaves SmolLM2's, and exact activations."""
+    """In transformers, with exact activations. Embedding and head are Q8_0, as llama-quantize leaves SmolLM2's."""
     model = oracle(model_id)
     for name, weight in model.named_parameters():
         if weight.dim() == 2:

@@ -17,7 +17,7 @@ from worker.engine.detokenizer import Vocabulary
 from worker.engine.engine import Engine
 from worker.engine.grammar import Grammars
 from worker.kernels.batch import Chunk
-from worker.kernels.choice import choose_device, choose_kernels
+from worker.kernels.choice import choose_device, choose_kernels, torch_threads
 from worker.kernels.interface import Kernels
 from worker.models.decoder import Decoder, page_bytes
 from worker.models.families import describe
@@ -64,15 +64,12 @@ def load_decoder(
     """Also the name of its weights' precision."""
     dtype = getattr(torch, settings.dtype) if settings.dtype else stored_dtype(spec, weights)
     precision = settings.quantize or str(dtype).removeprefix("torch.")
-
-    kernels = choose_kernels(
-        "reference" if settings.disable_custom_kernels else settings.kernels,
-        device,
-        dtype,
-        settings.threads or usable_cores(),
-    )
+    num_threads = settings.threads or usable_cores()
+    wanted = "reference" if settings.disable_custom_kernels else settings.kernels
+    kernels = choose_kernels(wanted, device, dtype, num_threads)
     log.info("Loading %s in %s on %s, with the %s kernels", name, precision, device, kernels.name)
-    parameters = load_parameters(spec, weights, kernels, dtype, SCHEMES.get(precision))
+    with torch_threads(num_threads):
+        parameters = load_parameters(spec, weights, kernels, dtype, SCHEMES.get(precision))
     model = Decoder(spec, parameters, kernels, _capacity(settings, spec, kernels, context))
     model.forward([Chunk([0], start=0, pages=[0])])  # compiles now, so that no request waits for it
     return model, precision

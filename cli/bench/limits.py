@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from worker.kernels.choice import torch_threads
 from worker.kernels.memory import reserve
 from worker.models.decoder import Decoder, page_bytes
 
@@ -31,14 +32,14 @@ class Limits(NamedTuple):
 
 
 def measure_limits(device: torch.device, dtype: torch.dtype, num_threads: int) -> Limits:
-    """By torch's sum of a large tensor, and its product of two large matrices."""
-    before, size = torch.get_num_threads(), 1536 if device.type == "cpu" else 8192
-    torch.set_num_threads(num_threads)
-    stream = reserve((STREAM_BYTES // 4,), torch.float32, device).fill_(1)
-    matrix = torch.randn(size, size, dtype=dtype, device=device)
-    limits = Limits(STREAM_BYTES / _best_s(stream.sum), 2 * size**3 / _best_s(lambda: (matrix @ matrix)[0, 0]))
-    torch.set_num_threads(before)
-    return limits
+    """By torch's own sums of a large tensor, and its product of two large matrices."""
+    size = 1536 if device.type == "cpu" else 8192
+    with torch_threads(num_threads):
+        stream = reserve((STREAM_BYTES // 4,), torch.float32, device).fill_(1)
+        matrix = torch.randn(size, size, dtype=dtype, device=device)
+        # A CPU may read faster in several places at once, as the second way does.
+        read_s = min(_best_s(stream.sum), _best_s(lambda: stream.view(-1, 2**18).mv(stream[: 2**18])[0]))
+        return Limits(STREAM_BYTES / read_s, 2 * size**3 / _best_s(lambda: (matrix @ matrix)[0, 0]))
 
 
 def _best_s(compute: Callable[[], torch.Tensor]) -> float:

@@ -1,5 +1,8 @@
 """Picks the device and the kernels for it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from common.errors import StartupError, first_line
@@ -29,3 +32,13 @@ def choose_kernels(name: str | None, device: torch.device, dtype: torch.dtype, n
 
     torch.set_num_threads(1)  # torch's idle threads would spin on the cores that ours work on
     return CpuKernels(num_threads)
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

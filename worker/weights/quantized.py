@@ -7,15 +7,17 @@ import torch
 from torch import Tensor
 
 SMALLEST_SCALE = 2.0**-24  # float16's
-CHUNK_WEIGHTS = 2**17  # rounded at a time, so that the temporaries stay in the cache
+SAMPLE_ROWS = 1024
+CHUNK_WEIGHTS = 2**18  # rounded at a time, so that the temporaries stay in the cache
 
 
 class Scheme(NamedTuple):
     bits: int
     group_size: int
+    refits: bool  # worth its time only where the steps are coarse
 
 
-SCHEMES = {"int8": Scheme(8, 128), "int4": Scheme(4, 32)}
+SCHEMES = {"int8": Scheme(8, 128, refits=False), "int4": Scheme(4, 32, refits=True)}
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Quantized:
     bits: int
     group_size: int
     order: Tensor | None = None  # the input that each column multiplies, if that is not its own number
+    column_scales: Tensor | None = None  # [inputs], float32: one more factor for each column
 
     @property
     def shape(self) -> torch.Size:
@@ -43,33 +46,59 @@ class Quantized:
     def dequantize(self) -> Tensor:
         groups = torch.arange(self.codes.shape[1], device=self.codes.device) // self.group_size
         weight = (self.codes - self.zeros.float()[:, groups]) * self.scales.float()[:, groups]
+        if self.column_scales is not None:
+            weight *= self.column_scales
         return weight if self.order is None else weight[:, self.order.argsort()]
 
 
 def quantize(weight: Tensor, scheme: Scheme) -> Quantized:
-    """Round to the nearest of evenly spaced values, which span each group."""
-    num_outputs, num_inputs = weight.shape
-    codes = torch.empty(weight.shape, dtype=torch.uint8)
-    scales, zeros = torch.empty(2, num_outputs, -(-num_inputs // scheme.group_size), dtype=torch.float16)
-    chunk_rows = max(1, CHUNK_WEIGHTS // num_inputs)
+    """Round to the nearest of evenly spaced values in each group. It needs no calibration text."""
+    (num_outputs, num_inputs), top = weight.shape, 2**scheme.bits - 1
+    codes = weight.new_empty(weight.shape, dtype=torch.uint8)
+    scales, zeros = weight.new_empty(2, num_outputs, -(-num_inputs // scheme.group_size), dtype=torch.float16)
+    column_scales, chunk_rows = _column_sizes(weight), max(1, CHUNK_WEIGHTS // num_inputs)
     for first in range(0, num_outputs, chunk_rows):
         rows = slice(first, first + chunk_rows)
-        groups = _grouped(weight[rows], scheme.group_size)
-        scale, zero = _fit(groups, top=2**scheme.bits - 1)
-        rounded = torch.addcdiv(zero, groups, scale).round_().clamp_(0, 2**scheme.bits - 1)
-        codes[rows], scales[rows], zeros[rows] = rounded.flatten(1)[:, :num_inputs], scale[..., 0], zero[..., 0]
-    return Quantized(codes, scales, zeros, *scheme)
+        groups = _grouped(weight[rows] / column_scales, scheme.group_size)
+        scale, zero = _span(groups, top)
+        if scheme.refits:
+            scale, zero = _refit(groups, _round(groups, scale, zero, top), scale, zero)
+        codes[rows] = _round(groups, scale, zero, top).flatten(1)[:, :num_inputs]
+        scales[rows], zeros[rows] = scale[..., 0], zero[..., 0]
+    return Quantized(codes, scales, zeros, scheme.bits, scheme.group_size, column_scales=column_scales)
+
+
+def _column_sizes(weight: Tensor) -> Tensor:
+    """Some columns are large in every row. Divided by their size, they no longer coarsen their neighbours' steps."""
+    squares = weight[:: -(-len(weight) // SAMPLE_ROWS)].float().square()
+    shares = (squares / squares.mean(dim=1, keepdim=True)).nan_to_num(1.0)
+    return shares.mean(dim=0).sqrt().clamp(min=0.05)
 
 
 def _grouped(weight: Tensor, group_size: int) -> Tensor:
     """A short last group is filled up with its last weight, which leaves its range alone."""
     if missing := -weight.shape[1] % group_size:
         weight = torch.cat([weight, weight[:, -1:].expand(-1, missing)], dim=1)
-    return weight.float().reshape(len(weight), -1, group_size)
+    return weight.reshape(len(weight), -1, group_size)
 
 
-def _fit(groups: Tensor, top: int) -> tuple[Tensor, Tensor]:
+def _span(groups: Tensor, top: int) -> tuple[Tensor, Tensor]:
     """Scale and zero, already rounded as they will be stored. The range includes 0, so `zero` is at most `top`."""
     low, high = groups.amin(dim=2, keepdim=True).clamp_(max=0), groups.amax(dim=2, keepdim=True).clamp_(min=0)
     scale = ((high - low) / top + SMALLEST_SCALE).half().float()
     return scale, (-low / scale).half().float()
+
+
+def _refit(groups: Tensor, codes: Tensor, scale: Tensor, zero: Tensor) -> tuple[Tensor, Tensor]:
+    """The line through codes and weights with the least squared error. Where the codes are all alike, the old one."""
+    mean_code = codes.mean(dim=2, keepdim=True)
+    spread = codes - mean_code
+    slope = (spread * groups).sum(dim=2, keepdim=True) / spread.square().sum(dim=2, keepdim=True)
+    slope = slope.half().float()
+    crossing = (mean_code - groups.mean(dim=2, keepdim=True) / slope).half().float()
+    is_sound = (slope > scale / 2) & slope.isfinite()
+    return slope.where(is_sound, scale), crossing.where(is_sound, zero)
+
+
+def _round(groups: Tensor, scale: Tensor, zero: Tensor, top: int) -> Tensor:
+    return torch.addcdiv(zero, groups, scale).round_().clamp_(0, top)

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from common.generation import FinishReason, Request
+from common.generation import Finish, FinishReason, Request
 from tests.support.checkpoints import CORPUS, byte_fallback_tokenizer, byte_level_tokenizer
 from worker.engine.detokenizer import PARTIAL, Detokenizer, Vocabulary
 from worker.engine.output import Output
@@ -99,4 +99,4 @@ def test_length_comes_before_eos_and_eos_before_stop():
 
 def test_an_empty_stop_string_ends_at_the_first_token():
     ids = encode(" the mill")
-    assert write(ids, stop=("",)) == (BYTE_LEVEL.decode(ids[:1]), (FinishReason.STOP, "", 0))
+    assert write(ids, stop=("",)) == (BYTE_LEVEL.decode(ids[:1]), Finish(FinishReason.STOP, ""))

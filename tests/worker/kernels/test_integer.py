@@ -31,7 +31,8 @@ def random_weight(outputs, inputs, bits, group_size, permuted=False):
     shape = outputs, -(-inputs // group_size)
     codes = torch.randint(2**bits, (outputs, inputs), dtype=torch.uint8)
     scales, zeros = (0.5 + torch.rand(shape)) / 2**bits / inputs**0.5, torch.rand(shape) * 2**bits
-    return Quantized(codes, scales.half(), zeros.half(), bits, group_size, torch.randperm(inputs) if permuted else None)
+    extras = (torch.randperm(inputs), 0.5 + torch.rand(inputs)) if permuted else ()
+    return Quantized(codes, scales.half(), zeros.half(), bits, group_size, *extras)
 
 
 @pytest.mark.parametrize("bits", [4, 8])

@@ -1,3 +1,6 @@
+import re
+from collections import defaultdict
+
 import pytest
 import torch
 
@@ -19,6 +22,14 @@ def test_rounding_is_off_by_less_than_a_step(scheme, size):
     assert quantized.codes.max().item() < 2**scheme.bits
 
 
+def test_large_columns_do_not_coarsen_the_others():
+    torch.manual_seed(0)
+    weight = torch.randn(2000, 256)
+    weight[:, ::32] *= 30
+    weight[:, 5] = 0
+    assert (quantize(weight, SCHEMES["int4"]).dequantize() - weight)[:, 1].std() < 0.15
+
+
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 @pytest.mark.parametrize("kernels", ["cpu", "reference"])
 @pytest.mark.parametrize("name", SCHEMES)
@@ -26,10 +37,15 @@ def test_logits_are_those_of_transformers_with_the_same_rounded_weights(tmp_path
     reference, ids = oracle(save_tiny(tmp_path, family)), list(range(100, 150))
     exact = reference(torch.tensor([ids])).logits[0]
     reference.lm_head.weight = torch.nn.Parameter(quantize(reference.lm_head.weight, SCHEMES["int8"]).dequantize())
+    fused = defaultdict(list)
     for path, weight in reference.named_parameters():
         if weight.dim() == 2 and (".layers." in path or ".h." in path):
             weight = weight.T if family == "gpt2" else weight
-            weight.copy_(quantize(weight, SCHEMES[name]).dequantize())
+            fused[re.sub("[qkv]_proj", "qkv", re.sub("(gate|up)_proj", "in", path))].append(weight)
+    for parts in fused.values():
+        rounded = quantize(torch.cat(parts), SCHEMES[name]).dequantize()
+        for part, values in zip(parts, rounded.split([len(part) for part in parts]), strict=True):
+            part.copy_(values)
     expected = reference(torch.tensor([ids])).logits[0]
 
     logits = load_engine(tmp_path, kernels=kernels, quantize=name).model.forward([Chunk(ids, 0, range(4), 50)])

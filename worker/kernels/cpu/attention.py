@@ -175,7 +175,9 @@ def _find_peak(scores: Pointer, width: int, num_visible: int, peak: Pointer, fal
 
 
 @inlined
-def _soften(scores: Pointer, width: int, size: int, peak: Pointer, fall: Pointer, total: Pointer, sums: Pointer) -> None:
+def _soften(
+    scores: Pointer, width: int, size: int, peak: Pointer, fall: Pointer, total: Pointer, sums: Pointer
+) -> None:
     """Turn one query's scores into weights below its peak, and scale its sums to that peak."""
     highest, decay, added = load(peak), exp2(load(fall)), splat(0.0)
     for at in range(0, width, LANES):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from worker.kernels.batch import Batch
-from worker.kernels.cpu import attention, integer, linear, rowwise
+from worker.kernels.cpu import attention, integer, linear, rounding, rowwise
 from worker.kernels.cpu.llvm import LANES
 from worker.kernels.cpu.matmul import WIDE_PANELS, WIDE_ROWS, Rows
 from worker.kernels.cpu.program import Program
@@ -85,17 +85,15 @@ class CpuKernels(Kernels):
             integers = integer.IntegerArgs(arguments, weight.scales, num_pairs, group_size)
             self._recording.add(integer.linear, integers, arguments.num_tasks)
 
-    def _round(self, x: Tensor, weight: Quantized) -> integer.Rounded:
+    def _round(self, x: Tensor, weight: Quantized) -> rounding.Rounded:
         num_rows, width = x.shape
         num_pairs = _padded(width) // 2
         stride = _padded(num_pairs + 1 + -(-width // weight.group_size))
         workspace = self._workspace(1 << (num_rows * stride).bit_length())
-        rounded, permutes = (
-            integer.Rounded(Rows(workspace, stride), num_pairs, weight.group_size),
-            weight.order is not None,
-        )
-        arguments = integer.RoundArgs(Rows(x, width), weight.order if permutes else UNUSED.int(), permutes, rounded)
-        self._recording.add(integer.round_inputs, arguments, num_rows)
+        rounded = rounding.Rounded(Rows(workspace, stride), num_pairs, weight.group_size)
+        order = UNUSED.int() if weight.order is None else weight.order
+        arguments = rounding.RoundArgs(Rows(x, width), order, weight.order is not None, weight.column_scales, rounded)
+        self._recording.add(rounding.round_inputs, arguments, num_rows)
         return rounded
 
     def rotate_and_cache(self, qkv: Tensor, heads: Heads, rotary: Tensor | None, batch: Batch, cache: Tensor) -> None:

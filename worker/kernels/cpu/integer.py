@@ -1,12 +1,7 @@
-"""Linear layers with integer weights.
-
-Each row of inputs is first rounded to 16-bit integers, on a scale of its own. Unlike 8 bits, that has room for the
-outliers that language models have. A group's sum is then exact, and no row depends on its batch.
-"""
+"""Linear layers with integer weights and rounded inputs. A group's sum is exact."""
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -15,14 +10,13 @@ from torch.nn.functional import pad
 from worker.kernels.cpu.compiler import compiled, inlined
 from worker.kernels.cpu.linear import BLOCK_ROWS, LinearArgs, find_block, finish_block, sums_of_part, to_panels
 from worker.kernels.cpu.llvm import LANES
-from worker.kernels.cpu.maths import load_some, magnitude, max_of_lanes, maximum, round_whole, sum_of_lanes
 from worker.kernels.cpu.matmul import WIDE_PANELS, Rows
-from worker.kernels.cpu.pairs import code_bits, dot_pairs, load_codes, store_pairs, to_floats
-from worker.kernels.cpu.vector import Pointer, fma, if_less, lane, load, prefetch, scratch, splat, store
+from worker.kernels.cpu.pairs import code_bits, dot_pairs, load_codes, to_floats
+from worker.kernels.cpu.rounding import Rounded
+from worker.kernels.cpu.vector import Pointer, fma, load, prefetch, scratch, splat, store
 from worker.weights.quantized import Quantized
 
 TILE_ROWS, WIDE_ROWS = 4, 1  # unpacking the codes takes the registers that would hold more
-LARGEST = 2**15 - 1
 MAX_GROUP = 256  # more products of 8 bits by 16 could overflow 32
 LINE_BYTES = 4 * LANES
 FETCH_BYTES = 1024
@@ -46,47 +40,8 @@ def pack(weight: Quantized, gated: bool) -> Quantized:
     lines = to_panels(words.view(torch.int32)[..., 0], gated).contiguous()
     codes = lines.view(torch.uint8 if weight.bits == 8 else torch.int8)
     order = None if weight.order is None else weight.order.int()
-    return replace(weight, codes=codes, scales=grid, zeros=torch.empty(0), group_size=group_size, order=order)
-
-
-class Rounded(NamedTuple):
-    """Rows of inputs, in pairs of integers. After a row's pairs come its scale and its groups' sums, negated."""
-
-    rows: Rows
-    num_pairs: int
-    group_size: int
-
-
-class RoundArgs(NamedTuple):
-    x: Rows
-    order: Pointer
-    permutes: int
-    out: Rounded
-
-
-def round_inputs(arguments: Pointer, row: int) -> None:
-    op: RoundArgs = arguments[0]
-    width, out = op.x.stride, op.out
-    x, pairs = op.x.first + row * width, out.rows.first + row * out.rows.stride
-    if op.permutes:
-        source, x = x, scratch(width)
-        for k in range(width):
-            x[k] = source[op.order[k]]
-
-    peak, taint = splat(1e-30), splat(0.0)  # `taint` turns NaN if an input is not finite, and so spoils the row
-    for k in range(0, width, LANES):
-        values = load_some(x + k, width - k)
-        peak, taint = maximum(peak, magnitude(values)), fma(values, 0.0, taint)
-    peak = max_of_lanes(peak)
-    pairs[out.num_pairs] = lane(peak / LARGEST + sum_of_lanes(taint), 0)
-
-    for group, start in enumerate(range(0, width, out.group_size)):
-        total = splat(0.0)
-        for k in range(start, min(start + out.group_size, width), LANES):
-            whole = round_whole(load_some(x + k, width - k) * (LARGEST / peak))
-            store_pairs(pairs + k // 2, if_less(whole, LARGEST + 1, whole, 0.0))  # a NaN has no integer
-            total = total + whole
-        pairs[out.num_pairs + 1 + group] = -lane(sum_of_lanes(total), 0)
+    column_scales = torch.ones(num_inputs) if weight.column_scales is None else weight.column_scales
+    return Quantized(codes, grid, torch.empty(0), weight.bits, group_size, order, column_scales)
 
 
 class IntegerArgs(NamedTuple):
@@ -115,8 +70,20 @@ def linear(arguments: Pointer, task: int) -> None:
     finish_block(layer, block, sums)
 
 
+def _line(num_rows: int, num_panels: int) -> Callable[[Rows, Pointer, Pointer], None]:
+    @inlined
+    def add_line(pairs: Rows, line: Pointer, sums: Pointer) -> None:
+        for field in range(16 // code_bits(line)):
+            weights = load_codes(line, field * code_bits(line))
+            for row in range(num_rows):
+                total = sums + row * num_panels * LANES
+                store(total, dot_pairs(pairs.first + row * pairs.stride + field, weights, load(total)))
+
+    return add_line
+
+
 def _tile(num_rows: int, num_panels: int) -> Callable[[Rounded, int, Panel, int, Rows], None]:
-    size = num_rows * num_panels
+    size, add_line = num_rows * num_panels, _line(num_rows, num_panels)
 
     @inlined
     def multiply_tile(x: Rounded, first_row: int, panel: Panel, spacing: int, out: Rows) -> None:
@@ -132,11 +99,7 @@ def _tile(num_rows: int, num_panels: int) -> Callable[[Rounded, int, Panel, int,
                 for column in range(num_panels):
                     line = codes + column * spacing * panel.num_bytes
                     prefetch(line + ahead)
-                    for field in range(per_line):
-                        weights = load_codes(line, field * bits)
-                        for row in range(num_rows):
-                            total = sums + (row * num_panels + column) * LANES
-                            store(total, dot_pairs(pairs + row * stride + k + field, weights, load(total)))
+                    add_line(Rows(pairs + k, stride), line, sums + column * LANES)
                 codes = codes + LINE_BYTES
             for index in range(size):
                 grid = panel.grid + (index % num_panels * spacing * panel.num_groups + group) * 2 * LANES

@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: install serve test check docs chaos
+.PHONY: install serve test check docs chaos gpu-check
 
 install: $(VENV)/.installed
 	@scripts/get-redis $(VENV)
@@ -23,6 +23,13 @@ test: install
 # 1,000 requests while processes are killed, frozen and restarted. `make test` has a short version.
 chaos: install
 	CHAOS_REQUESTS=1000 $(BIN)/pytest -s --timeout 1800 tests/faults/test_chaos.py
+
+# Installs and downloads nothing: it needs only torch, Triton, transformers, numba and pytest.
+gpu-check: ENGINE_PYTHON = HF_HUB_OFFLINE=1 $(or $(wildcard $(BIN)/python),$(PYTHON))
+gpu-check:
+	@$(ENGINE_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU. Without one, make test runs these tests under an interpreter")'
+	$(ENGINE_PYTHON) -m pytest --confcutdir tests/gpu tests/gpu $(ARGS)
+	$(ENGINE_PYTHON) -m benchmarks.gpu benchmarks/shapes/qwen3-0.6b.json benchmarks/shapes/llama-3.1-8b.json
 
 check: install
 	$(BIN)/ruff check .

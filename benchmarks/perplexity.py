@@ -8,8 +8,9 @@ from statistics import mean
 import torch
 
 from common.generation import Request
+from tests.support.bare import run_all
 from tests.support.checkpoints import SMOLLM, oracle
-from tests.support.engines import load_engine, run_all
+from tests.support.engines import load_engine
 
 WINDOW, NUM_WINDOWS = 512, 24
 

@@ -64,14 +64,16 @@ def run_serve(settings: ServeSettings) -> None:
 def divide(settings: ServeSettings, num_gpus: int) -> list[ServeSettings]:
     """Each worker's model, and its share of the threads, the GPUs and the memory."""
     count, threads = settings.workers * len(settings.model_id), settings.threads or usable_cores()
-    shares = []
+    num_shards = settings.num_shards(num_gpus)
+    num_places, shares = max(1, num_gpus // num_shards), []
     for index in range(count):
-        device = f"cuda:{index % num_gpus}" if num_gpus else settings.device or "cpu"
-        neighbours = len(range(index % num_gpus, count, num_gpus)) if num_gpus else count
+        device = f"cuda:{index % num_places * num_shards}" if num_gpus else settings.device or "cpu"
+        neighbours = len(range(index % num_places, count, num_places))
         share = {
             "model_id": (settings.model_id[index // settings.workers],),
             "threads": max(1, (threads + count - 1 - index) // count),
             "device": device if num_gpus else settings.device,
+            "num_shard": num_shards,
             "cache_memory_fraction": settings.cache_share(on_cpu=device == "cpu") / neighbours,
         }
         shares.append(settings.model_copy(update=share))
@@ -80,9 +82,7 @@ def divide(settings: ServeSettings, num_gpus: int) -> list[ServeSettings]:
 
 def _count_gpus(settings: ServeSettings) -> int:
     """Those to deal out. Asked of a process of its own, since torch is large, and only if there is a driver."""
-    if settings.device not in (None, "cuda") or not any(
-        map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))
-    ):
+    if not settings.may_use_gpus or not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))):
         return 0
     probe = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
     return int(subprocess.run(probe, capture_output=True, check=False).stdout or 0)

@@ -6,9 +6,11 @@ prometheus_client would add `_total` to the counters' names, and TGI's dashboard
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 
 DURATIONS = tuple(0.0001 * 1.5**power for power in range(1, 36))
 BATCH_SIZES = tuple(range(1, 1025))
+ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
 Buckets = Mapping[str, Sequence[float]]
 
 
@@ -21,10 +23,10 @@ class Tally:
         self._buckets = {"tgi_batch_next_size": BATCH_SIZES, **(buckets or {})}
 
     def count(self, name: str, amount: float = 1, **labels: str) -> None:
-        self.sums[f"{name}\n{label_text(labels)}\n"] += amount
+        self.sums[_series(name, **labels)] += amount
 
     def observe(self, name: str, value: float, **labels: str) -> None:
-        series = f"{name}\n{label_text(labels)}\n"
+        series = _series(name, **labels)
         self.sums[f"{series}{bisect_left(self._buckets.get(name, DURATIONS), value)}"] += 1
         self.sums[f"{series}sum"] += value
 
@@ -58,9 +60,13 @@ class Tally:
         yield sample_line(f"{name}_count", labels, total)
 
 
+@lru_cache(1024)
+def _series(name: str, **labels: str) -> str:
+    return f"{name}\n{label_text(labels)}\n"
+
+
 def label_text(labels: Mapping[str, str]) -> str:
-    escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
-    return ",".join(f'{name}="{value.translate(escapes)}"' for name, value in labels.items())
+    return ",".join(f'{name}="{value.translate(ESCAPES)}"' for name, value in labels.items())
 
 
 def sample_line(name: str, labels: str, value: float) -> str:

@@ -8,8 +8,18 @@ from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from common.errors import StartupError
 
 LOOPBACK = "127.0.0.1"
 
@@ -167,13 +177,13 @@ class WorkerSettings(Settings):
     """Worker"""
 
     device: str | None = None
-    """A torch device, such as cpu or cuda:1. Unset: the best one present"""
-    kernels: Literal["cpu", "reference"] | None = None
-    """Unset: cpu on a CPU, else reference"""
+    """A torch device, such as cpu, cuda:1, mps or xpu. Unset: the best one present"""
+    kernels: Literal["cpu", "cuda", "reference"] | None = None
+    """Unset: those named after the device, else reference"""
     dtype: Literal["bfloat16", "float16", "float32"] | None = None
-    """The precision of the weights. Unset: the checkpoint's"""
+    """The precision of the weights. Unset: the checkpoint's, but bfloat16 for float32 on a GPU"""
     quantize: Literal["int8", "int4"] | None = None
-    """Round the weights to integers while loading. Unset: they stay floats"""
+    """Round the weights to integers while loading, on a CPU. Unset: they stay floats"""
     speculate: Annotated[int, Field(ge=0, le=64)] = 0
     """The most tokens that a sequence guesses ahead in a step, from its own text. The output stays the same"""
     threads: PositiveInt | None = None
@@ -187,9 +197,17 @@ class WorkerSettings(Settings):
     max_batch_total_tokens: PositiveInt | None = None
     """The tokens that a worker's KV cache holds. Unset: sized from free memory"""
     cache_memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
-    """The share of free memory for the KV cache, divided among the workers of `serve`. Unset: 0.25, or 0.8 on a GPU"""
+    """The share of free memory for the KV cache, divided among the workers of `serve`. Unset: 0.25, or 0.9 on a GPU"""
     cuda_memory_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The share of a GPU's memory that counts as ours"""
+    cuda_graphs: Annotated[tuple[NonNegativeInt, ...] | None, NoDecode, BeforeValidator(_split)] = None
+    """Batch sizes whose decode steps are CUDA graphs, with commas between; 0 for none. Unset: eleven from 1 to 128"""
+    num_shard: PositiveInt | None = None
+    """Processes that share one worker's model, each on a GPU of its own or on the CPU. Unset: 1"""
+    sharded: bool | None = None
+    """true: without --num-shard, shard over all GPUs"""
+    gpu_lock_dir: Path | None = None
+    """A folder that workers share, through which each takes GPUs that no other has. It overrides --device"""
     prefix_caching: bool = True
     """Reuse the keys and values of prompts that start alike"""
     disable_custom_kernels: bool = False
@@ -198,17 +216,28 @@ class WorkerSettings(Settings):
     """A folder that already holds the model's weight files"""
 
     @model_validator(mode="after")
-    def _hold_one_sequence(self) -> Self:
+    def _agree(self) -> Self:
         cache = self.max_batch_total_tokens
         if cache and cache < (self.max_total_tokens or 2):
             raise ValueError("--max-batch-total-tokens must be at least --max-total-tokens")
         if cache and cache < (self.max_batch_prefill_tokens or 0):
             raise ValueError("--max-batch-total-tokens must be at least --max-batch-prefill-tokens")
+        if self.sharded is not None and self.num_shard and self.sharded != (self.num_shard > 1):
+            raise ValueError("--sharded contradicts --num-shard: give only one")
         return self
+
+    @property
+    def may_use_gpus(self) -> bool:
+        return self.device in (None, "cuda")
+
+    def num_shards(self, num_gpus: int) -> int:
+        if self.sharded and not self.num_shard and num_gpus < 2:
+            raise StartupError(f"--sharded true needs 2 GPUs or more, and found {num_gpus}: give --num-shard instead")
+        return self.num_shard or (num_gpus if self.sharded else 1)
 
     def cache_share(self, on_cpu: bool) -> float:
         """Scaled containers all see the same free memory, so on a CPU each takes a modest share."""
-        return self.cache_memory_fraction or (0.25 if on_cpu else 0.8)
+        return self.cache_memory_fraction or (0.25 if on_cpu else 0.9)
 
 
 def _default_data_dir() -> Path:

@@ -68,7 +68,7 @@ class Heartbeat:
             dtype=self._loaded.dtype,
             kernels=kernels.name,
             runner="decoder",
-            shards=1,
+            shards=kernels.shard.count,
             max_total_tokens=scheduler.capacity.max_length,
             accepting=self._loop.accepting,
             running=len(scheduler.running),

@@ -9,7 +9,8 @@ from common.grammars import deepen_stacks
 from common.queue.claims import Claim
 from common.queue.messages import Lane
 from worker.engine.engine import Engine, Failure
-from worker.engine.grammar import Constraint, GrammarFailed, Grammars
+from worker.engine.grammar import Constraint, Grammars
+from worker.engine.live import GrammarFailed
 from worker.engine.sequence import Priority
 
 BUSY_S = 0.05

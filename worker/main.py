@@ -11,7 +11,7 @@ import uvloop
 from redis.asyncio import Redis
 
 from common.checkpoint import Checkpoint
-from common.errors import StartupError
+from common.errors import StartupError, first_line
 from common.queue.claims import Claims
 from common.queue.connection import Outages, connect
 from common.queue.keys import Key, pool_id
@@ -61,7 +61,12 @@ async def serve(loaded: Loaded, redis: Redis, pool: str, grace_s: float) -> None
         log.info("Worker %s is ready", queue.worker_id)
         async with asyncio.TaskGroup() as tasks:
             running = [tasks.create_task(helper.run()) for helper in (subscriber, loop.ledger, heartbeat)]
-            await loop.run()
+            try:
+                await loop.run()
+            except Exception as error:
+                # A lost device stays lost, and freeing what is on it may hang. The leases lapse, and the jobs move.
+                log.exception("The engine failed, so this worker exits: %s", first_line(error))
+                os._exit(1)
             for task in running:
                 task.cancel()
         with outages.tolerated():

@@ -85,6 +85,7 @@ class Tasks:
                 job_deserializer=msgspec.msgpack.decode,
                 job_timeout=timeout_s,
                 max_jobs=32,
+                poll_delay=SWEEP_INTERVAL_S,
                 max_tries=100,  # the tasks count for themselves
                 keep_result=0,
                 handle_signals=False,

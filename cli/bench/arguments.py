@@ -13,7 +13,7 @@ from common.settings import WorkerSettings
 
 ENGINE_SETTINGS = (
     *("model_id", "revision", "device", "kernels", "dtype", "quantize", "threads"),
-    *("max_batch_prefill_tokens", "max_batch_total_tokens", "cache_memory_fraction"),
+    *("max_batch_prefill_tokens", "max_batch_total_tokens", "cache_memory_fraction", "cuda_graphs"),
 )
 
 

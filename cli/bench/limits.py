@@ -12,6 +12,7 @@ from worker.models.decoder import Decoder, page_bytes
 
 STREAM_BYTES = 2**29  # more than any cache holds
 TRIAL_S = 0.5
+LAUNCHES = 4  # in a row, so that a GPU's pause between them and the host counts for little
 
 
 class Limits(NamedTuple):
@@ -46,6 +47,7 @@ def _best_s(compute: Callable[[], torch.Tensor]) -> float:
     times: list[float] = []
     while sum(times) < TRIAL_S or len(times) < 3:
         began = time.perf_counter()
-        compute().item()  # waits for the device
-        times.append(time.perf_counter() - began)
+        results = [compute() for _ in range(LAUNCHES)]
+        results[-1].item()  # waits for the device
+        times.append((time.perf_counter() - began) / LAUNCHES)
     return min(times)

@@ -16,9 +16,9 @@ from common.errors import StartupError
 from common.generation import Request, Sampling
 from common.resources import settle_memory, usable_cores
 from common.settings import WorkerSettings
+from worker.building.decoder import Source, build_decoder, precision
 from worker.engine.engine import Engine
-from worker.kernels.choice import choose_device
-from worker.loading import load, load_decoder
+from worker.loading import load, options_of
 from worker.models.decoder import Decoder
 from worker.models.families import describe
 from worker.weights.random import RandomWeights
@@ -32,6 +32,7 @@ def bench_engine(arguments: argparse.Namespace) -> None:
     batch_sizes = arguments.batch_size or BATCH_SIZES
     flags = {name: value for name, value in vars(arguments).items() if name in ENGINE_SETTINGS}
     fixed = {"max_batch_size": max(batch_sizes), "disable_grammar_support": True, "speculate": 0}
+    fixed |= {"num_shard": 1, "sharded": False}
     settings = read_settings(WorkerSettings, flags | fixed)
     engine, name = _load(arguments, settings)
     assert isinstance(engine.model, Decoder)
@@ -70,10 +71,9 @@ def _load(arguments: argparse.Namespace, settings: WorkerSettings) -> tuple[Engi
         raise StartupError(f"--random-weights {path} does not exist: give a model's config.json")
     with reading(str(path)):
         config = AutoConfig.from_pretrained(path, trust_remote_code=False)
-    spec, device = describe(config), choose_device(settings.device)
-    weights = RandomWeights(config.dtype or torch.bfloat16, device)
-    model, precision = load_decoder(str(path), spec, weights, device, spec.max_positions, settings)
-    return bare_engine(model), f"{path} in {precision}"
+    spec, options = describe(config), options_of(settings)
+    source = Source(str(path), spec, RandomWeights(config.dtype or torch.bfloat16, options.device), spec.max_positions)
+    return bare_engine(build_decoder(source, options)), f"{path} in {precision(source, options)}"
 
 
 def _sampling(arguments: argparse.Namespace) -> Sampling:

@@ -54,7 +54,8 @@ def test_the_machine_s_own_name_in_hostname_opens_no_port_to_others(monkeypatch)
         ("batch in.jsonl", "-o/--output"),
         ("serve --quantize awq", "--quantize awq is wrong: it should be 'int8' or 'int4'"),
         ("serve --trust-remote-code", "--trust-remote-code is not supported"),
-        ("serve --num-shard 2", "--num-shard is not supported"),
+        ("serve --num-shard 2 --sharded false", "--sharded contradicts --num-shard"),
+        ("serve --cuda-graphs 1,x", "--cuda-graphs x is wrong"),
         ("serve --max-input-length 5 --max-input-tokens 5", "give only one"),
         ("sevre", "invalid choice"),
     ],
@@ -94,7 +95,7 @@ def test_a_wrong_variable_is_named_as_one(monkeypatch):
 
 
 def test_settings_survive_the_trip_to_a_child(monkeypatch):
-    several = ["--model-id", "a/b@v2", "--model-id", "c,d", "--allow-network", "10.0.0.0/8"]
+    several = ["--model-id", "a/b@v2", "--model-id", "c,d", "--allow-network", "10.0.0.0/8", "--cuda-graphs", "1,8"]
     _, settings = parse(["serve", "--dtype", "float16", "--log-level", "DEBUG", "--queue-timeout", "0.5", *several])
     for name, value in as_variables(settings).items():
         monkeypatch.setenv(name, value)
@@ -108,10 +109,13 @@ def test_threads_gpus_and_memory_are_dealt_out():
     assert [share.cache_memory_fraction for share in on_cpu] == pytest.approx([0.2] * 3)
     on_gpus = divide(ServeSettings(workers=3, threads=1), num_gpus=2)
     assert [(share.device, share.threads, share.cache_memory_fraction) for share in on_gpus] == [
-        ("cuda:0", 1, 0.4),
-        ("cuda:1", 1, 0.8),
-        ("cuda:0", 1, 0.4),
+        ("cuda:0", 1, 0.45),
+        ("cuda:1", 1, 0.9),
+        ("cuda:0", 1, 0.45),
     ]
+    sharded = divide(ServeSettings(workers=3, num_shard=2), num_gpus=5)
+    assert [share.device for share in sharded] == ["cuda:0", "cuda:2", "cuda:0"]
+    assert divide(ServeSettings(sharded=True), num_gpus=4)[0].num_shard == 4
 
 
 def test_the_reference_page_is_current():

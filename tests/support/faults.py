@@ -29,6 +29,16 @@ def dies_of_poison():
     _before_forward(lambda poisoned, _: poisoned and os.kill(os.getpid(), signal.SIGKILL))
 
 
+def loses_its_device():
+    import torch
+
+    def fail(poisoned, _):
+        if poisoned:
+            raise torch.AcceleratorError("CUDA error: unspecified launch failure")
+
+    _before_forward(fail)
+
+
 def hangs_on_poison():
     from worker import heartbeat
 

@@ -8,8 +8,9 @@ from safetensors.torch import load_file, save_file
 
 from common.errors import StartupError
 from common.generation import Request
+from tests.support.bare import run_all
 from tests.support.checkpoints import save_tiny
-from tests.support.engines import load_engine, run_all
+from tests.support.engines import load_engine
 
 
 @pytest.fixture
@@ -31,7 +32,7 @@ DAMAGE = {
     "no tensor model.norm.weight": lambda f: edit_tensors(f, lambda t: t.pop("model.norm.weight")),
     "no tensor lm_head.weight": lambda f: edit_tensors(f, lambda t: t.pop("lm_head.weight")),
     r"gate_proj.weight is \[100, 60\]": lambda f: edit_json(f / "config.json", intermediate_size=99),
-    "torch.int8": lambda f: edit_tensors(f, lambda t: t.update({"lm_head.weight": torch.zeros(1, dtype=torch.int8)})),
+    "is I8": lambda f: edit_tensors(f, lambda t: t.update({"lm_head.weight": torch.zeros(1, dtype=torch.int8)})),
     "model.safetensors cannot be read": lambda f: (f / "model.safetensors").write_bytes(b"\0" * 100),
     "has no model.safetensors": lambda f: (f / "model.safetensors").unlink(),
     "has no config.json": lambda f: (f / "config.json").unlink(),

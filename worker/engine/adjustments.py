@@ -1,12 +1,12 @@
 """What changes a row's logits before a token is chosen: watermark, penalties, bias and grammar, in that order."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from common.generation import Sampling
@@ -29,7 +29,12 @@ def adjust(logits: Tensor, rows: Sequence[Row]) -> None:
 
 
 def column(like: Tensor, values: list[float]) -> Tensor:
-    return like.new_tensor([[min(value, FLOAT32.max)] for value in values])
+    return beside(like, np.array([[min(value, FLOAT32.max)] for value in values], np.float32))
+
+
+def beside(like: Tensor, values: ArrayLike) -> Tensor:
+    """On the same device. A plain copy would wait for the forward pass that is still running there."""
+    return torch.from_numpy(np.asarray(values)).to(like.device, non_blocking=True)
 
 
 def _watermark(logits: Tensor, rows: Sequence[Row]) -> None:
@@ -39,7 +44,7 @@ def _watermark(logits: Tensor, rows: Sequence[Row]) -> None:
         if row.sampling.watermark:
             share, bonus = row.sampling.watermark
             order = torch.randperm(vocab_size, generator=torch.Generator().manual_seed(WATERMARK_KEY * row.history[-1]))
-            logits[index, order[: int(share * vocab_size)].to(logits.device)] += bonus
+            logits[index, beside(logits, order[: int(share * vocab_size)].numpy())] += bonus
 
 
 def _penalize_repetition(logits: Tensor, rows: Sequence[Row]) -> None:
@@ -53,14 +58,13 @@ def _penalize_repetition(logits: Tensor, rows: Sequence[Row]) -> None:
 
 def _penalize_output(logits: Tensor, rows: Sequence[Row]) -> None:
     outputs = {
-        index: row.history[row.prompt_length :]
+        index: np.unique(np.array(row.history[row.prompt_length :], np.int64), return_counts=True)
         for index, row in enumerate(rows)
         if row.sampling.frequency_penalty or row.sampling.presence_penalty
     }
     if outputs:
-        owners, ids = _flatten(outputs, logits)
-        cells, counts = (owners * logits.shape[1] + ids).unique(return_counts=True)
-        owners, ids = cells // logits.shape[1], cells % logits.shape[1]
+        owners, ids = _flatten({index: seen for index, (seen, _) in outputs.items()}, logits)
+        counts = beside(logits, np.concatenate([counts for _, counts in outputs.values()]))
         frequency = column(logits, [row.sampling.frequency_penalty for row in rows])[owners, 0]
         presence = column(logits, [row.sampling.presence_penalty for row in rows])[owners, 0]
         logits[owners, ids] -= frequency * counts + presence
@@ -70,20 +74,20 @@ def _bias(logits: Tensor, rows: Sequence[Row]) -> None:
     biases = {index: np.array(row.sampling.logit_bias) for index, row in enumerate(rows) if row.sampling.logit_bias}
     if biases:
         owners, ids = _flatten({index: pairs[:, 0] for index, pairs in biases.items()}, logits)
-        logits[owners, ids] += logits.new_tensor(np.concatenate([pairs[:, 1] for pairs in biases.values()]))
+        logits[owners, ids] += beside(
+            logits, np.concatenate([pairs[:, 1] for pairs in biases.values()], dtype=np.float32)
+        )
 
 
 def _constrain(logits: Tensor, rows: Sequence[Row]) -> None:
     masks = {index: row.allowed for index, row in enumerate(rows) if row.allowed is not None}
     if masks:
-        allowed = torch.from_numpy(np.stack(list(masks.values()))).to(logits.device)
-        logits[list(masks)] = logits[list(masks)].masked_fill(~allowed, -math.inf)
+        indices, allowed = beside(logits, list(masks)), beside(logits, np.stack(list(masks.values())))
+        logits[indices] = logits[indices].masked_fill(~allowed, -math.inf)
 
 
-def _flatten(
-    ids_by_row: dict[int, Sequence[int]] | dict[int, NDArray[np.float64]], like: Tensor
-) -> tuple[Tensor, Tensor]:
+def _flatten(ids_by_row: Mapping[int, ArrayLike], like: Tensor) -> tuple[Tensor, Tensor]:
     """Pairs of row and token, as two tensors."""
     arrays = [np.asarray(ids, np.int64) for ids in ids_by_row.values()]
     owners = np.repeat(list(ids_by_row), [len(ids) for ids in arrays])
-    return torch.from_numpy(owners).to(like.device), torch.from_numpy(np.concatenate(arrays)).to(like.device)
+    return beside(like, owners), beside(like, np.concatenate(arrays))

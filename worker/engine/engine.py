@@ -1,23 +1,25 @@
 """Runs many sequences on one model. They join and leave between steps."""
 
+import logging
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from common.generation import Request, StepReport, Token
-from worker.engine.adjustments import Row
+from worker.engine.adjustments import beside
 from worker.engine.detokenizer import Vocabulary
-from worker.engine.drafts import Drafter
-from worker.engine.grammar import Constraint, GrammarFailed
-from worker.engine.output import Output
-from worker.engine.sampler import Choice, sample, score
+from worker.engine.live import Constraint, GrammarFailed, Live
+from worker.engine.sampler import Choice, sample
 from worker.engine.scheduler import Scheduler, Work
 from worker.engine.sequence import Priority, Sequence
 from worker.kernels.batch import Chunk
 from worker.models.interface import Model
+
+log = logging.getLogger(__name__)
 
 
 class Failure(NamedTuple):
@@ -26,20 +28,26 @@ class Failure(NamedTuple):
     message: str
 
 
+NOT_FINITE = Failure("the model's logits are not finite; if it runs in float16, try --dtype bfloat16")
+NO_MEMORY = Failure("the worker has too little memory for this sequence, even alone")
+
 Outcome = tuple[str, Token | Failure]  # with its sequence's id
+_Picks = dict[Live, list[Choice | Failure]]
 
 
-class _Live(NamedTuple):
-    sequence: Sequence
-    output: Output
-    constraint: Constraint | None
-    drafter: Drafter | None
+class _Flight(NamedTuple):
+    """A forward pass that has been launched."""
+
+    parts: list[tuple[Live, Work, Chunk]]
+    logits: Tensor
+    report: StepReport
+    launched_at: float
 
 
 class _Ready(NamedTuple):
     """A sequence that is due a token. The rows after `row` have its logits if the drafts turn out right."""
 
-    live: _Live
+    live: Live
     row: int
     drafts: list[int]
 
@@ -53,7 +61,9 @@ class Engine:
         self.vocabulary = vocabulary
         self.last_step: StepReport | None = None
         self.num_accepted_drafts = 0
-        self._live: dict[str, _Live] = {}
+        self._live: dict[str, Live] = {}
+        self._plan: list[Work] = []
+        self._ahead: _Flight | None = None
 
     def __len__(self) -> int:
         return len(self._live)
@@ -70,22 +80,16 @@ class Engine:
 
         `constraint` is the request's grammar, compiled and past those tokens.
         """
-        length, limit = len(request.prompt) + len(generated), self.model.capacity.max_length
-        if length >= limit:
+        length, capacity = len(request.prompt) + len(generated), self.model.capacity
+        if length >= (limit := capacity.max_length):
             return Failure(f"the sequence has {length} tokens, but this worker holds at most {limit} with its output")
         ids = [*request.prompt, *(token_id for token_id, _ in request.sampling.logit_bias)]
         if not request.prompt or min(ids) < 0 or max(ids) >= self.model.vocab_size:
             return Failure("the prompt is empty, or a token is outside the model's vocabulary")
         # The request may have been checked against a larger worker, or before there was any.
         request = replace(request, max_new_tokens=min(request.max_new_tokens, limit - len(request.prompt)))
-        sequence, output = Sequence(id_, list(request.prompt), priority), Output(request, self.vocabulary)
-        if request.score_prompt and not generated:
-            sequence.num_scored = 0
-        for token_id in generated:
-            sequence.tokens.append(token_id)
-            output.push(Choice(token_id, logprob=0.0, alternatives=[]))
-        drafter = Drafter(sequence.tokens) if self.model.capacity.max_drafts else None
-        self._live[id_] = _Live(sequence, output, constraint, drafter)
+        sequence = Sequence(id_, list(request.prompt), priority)
+        self._live[id_] = Live(sequence, request, generated, self.vocabulary, constraint, capacity.max_drafts)
         self.scheduler.add(sequence)
         return None
 
@@ -99,100 +103,101 @@ class Engine:
             self.scheduler.remove(live.sequence)
 
     def step(self) -> list[Outcome]:
-        """A token for each sequence that is past its prompt, and one more for each of its drafts that was right."""
-        began, num_admissions = time.perf_counter(), self.scheduler.num_admissions
-        plan = self.scheduler.plan()
-        drafts = self._draft(plan)
-        chunks, planned = list(map(_chunk, plan, drafts)), time.perf_counter()
-        logits, forwarded = self.model.forward(chunks), time.perf_counter()
-        ready, outcomes = self._record(plan, chunks, logits), []
-        while ready:
-            outcomes += self._choose(ready, logits)
-            ready = self._accept_drafts(ready)
+        """A token for each sequence that is past its prompt, and one more for each of its drafts that was right.
 
-        num_admitted = self.scheduler.num_admissions - num_admissions
-        method = "prefill" if num_admitted or any(work.num_tokens > 1 for work in plan) else "decode"
-        times = planned - began, forwarded - planned, time.perf_counter() - forwarded
-        self.last_step = StepReport(method, len(plan), num_admitted, *times)
+        A GPU is given its next step before these tokens become text, and works on while they are published.
+        """
+        picks: _Picks = {}
+        flight, self._ahead, self.last_step = self._ahead, None, None
+        try:
+            self._land(flight or self._launch(), picks)
+            if self.model.runs_ahead and self._live:
+                self._ahead = self._launch()
+        except torch.OutOfMemoryError:
+            self._retreat(picks)
+        began = time.perf_counter()
+        outcomes = [outcome for live, own in picks.items() for outcome in self._write(live, own)]
+        self.last_step = self.last_step and self.last_step._replace(decode_s=time.perf_counter() - began)
         return outcomes
 
-    def _draft(self, plan: list[Work]) -> list[list[int]]:
-        offers = [_propose(self._live[work.sequence.id], self.model.capacity.max_drafts) for work in plan]
+    def _launch(self) -> _Flight:
+        began, num_admissions = time.perf_counter(), self.scheduler.num_admissions
+        self._plan = plan = self.scheduler.plan()
+        lives = [self._live[work.sequence.id] for work in plan]
+        offers = [live.propose() for live in lives]
         counts = self.scheduler.make_room_for_drafts(plan, [len(offer) for offer in offers])
-        return [offer[:count] for offer, count in zip(offers, counts, strict=True)]
+        parts = [
+            (live, work, live.chunk(work.num_tokens, offer[:count]))
+            for live, work, offer, count in zip(lives, plan, offers, counts, strict=True)
+        ]
+        num_admitted, planned = self.scheduler.num_admissions - num_admissions, time.perf_counter()
+        method = "prefill" if num_admitted or any(work.num_tokens > 1 for work in plan) else "decode"
+        report = StepReport(method, len(plan), num_admitted, planned - began, forward_s=0, decode_s=0)
+        return _Flight(parts, self.model.forward([chunk for *_, chunk in parts]), report, planned)
 
-    def _record(self, plan: list[Work], chunks: list[Chunk], logits: Tensor) -> list[_Ready]:
+    def _land(self, flight: _Flight, picks: _Picks) -> None:
         ready, end = [], 0
-        for work, chunk in zip(plan, chunks, strict=True):
-            live, end = self._live[work.sequence.id], end + chunk.num_logits
-            self.scheduler.record(work)
+        for live, work, chunk in flight.parts:
+            end += chunk.num_logits
+            if self._live.get(live.sequence.id) is not live:  # it has left since the launch
+                continue
             if live.sequence.num_scored is not None:
-                _score_prompt(live, chunk, logits[end - chunk.num_logits : end])
+                live.score_prompt(chunk, flight.logits[end - chunk.num_logits : end])
+            self.scheduler.record(work)
             if not live.sequence.num_pending:
                 drafts = list(chunk.tokens[work.num_tokens :])
                 ready.append(_Ready(live, end - 1 - len(drafts), drafts))
-        return ready
+        while ready:
+            ready = self._choose(ready, flight.logits, picks)
+        self.scheduler.step_limit += 1
+        self.last_step = flight.report._replace(forward_s=time.perf_counter() - flight.launched_at)
 
-    def _choose(self, ready: list[_Ready], logits: Tensor) -> list[Outcome]:
-        rows, failures = [], {}
-        for (sequence, output, constraint, _), *_ in ready:
-            request, allowed = output.request, None
+    def _choose(self, ready: list[_Ready], logits: Tensor, picks: _Picks) -> list[_Ready]:
+        """A token is chosen as it always is. Returns the sequences whose token was their draft."""
+        rows, again = {}, []
+        for index, (live, *_) in enumerate(ready):
             try:
-                allowed = constraint.allowed() if constraint else None
+                rows[index] = live.row()
             except GrammarFailed as error:
-                failures[sequence.id] = Failure(str(error))
-            rows.append(Row(request.sampling, sequence.tokens, request.num_alternatives, len(request.prompt), allowed))
-
-        outcomes = []
-        choices = sample(logits if len(ready) == len(logits) else logits[[due.row for due in ready]], rows)
-        for (live, *_), choice in zip(ready, choices, strict=True):
-            outcome = failures.get(live.sequence.id) or _advance(live, choice)
-            outcomes.append((live.sequence.id, outcome))
-            if isinstance(outcome, Failure) or outcome.finish:
+                self._fail(live, Failure(str(error)), picks)
+        if not (ready := [ready[index] for index in rows]):
+            return []
+        own_logits = logits if len(ready) == len(logits) else logits[beside(logits, [due.row for due in ready])]
+        for (live, row, drafts), choice in zip(ready, sample(own_logits, list(rows.values())), strict=True):
+            if choice is None:
+                self._fail(live, NOT_FINITE, picks)
+                continue
+            picks.setdefault(live, []).append(choice)
+            if not live.advance(choice.id):
                 self.remove(live.sequence.id)
-        return outcomes
-
-    def _accept_drafts(self, ready: list[_Ready]) -> list[_Ready]:
-        """A token is chosen as it always is. If it was the draft, the next one's logits are there already."""
-        again = []
-        for live, row, drafts in ready:
-            if drafts[:1] == live.sequence.tokens[-1:] and live.sequence.id in self._live:
+            elif drafts[:1] == [choice.id]:
                 self.scheduler.record(Work(live.sequence, 1))
-                live.output.num_accepted_drafts += 1
                 again.append(_Ready(live, row + 1, drafts[1:]))
-        self.num_accepted_drafts += len(again)
         return again
 
+    def _fail(self, live: Live, failure: Failure, picks: _Picks) -> None:
+        picks.setdefault(live, []).append(failure)
+        self.remove(live.sequence.id)
 
-def _propose(live: _Live, most: int) -> list[int]:
-    sequence, request = live.sequence, live.output.request
-    if not live.drafter or sequence.num_pending > 1:
-        return []
-    return live.drafter.propose(min(most, len(request.prompt) + request.max_new_tokens - len(sequence.tokens) - 1))
+    def _retreat(self, picks: _Picks) -> None:
+        """After running out of memory: what was not finished is done again, in smaller steps."""
+        for sequence in self.scheduler.running:
+            sequence.num_computed = min(sequence.num_computed, len(sequence.tokens) - 1)
+        if (num_tokens := sum(work.num_tokens for work in self._plan)) > 1 or self.scheduler.step_limit > 1:
+            self.scheduler.step_limit = max(1, num_tokens // 2)
+            log.warning("A step of %d tokens ran out of memory, and is tried again smaller", num_tokens)
+        elif live := self._live.get(self._plan[0].sequence.id):
+            self._fail(live, NO_MEMORY, picks)
 
-
-def _chunk(work: Work, drafts: list[int]) -> Chunk:
-    sequence, start = work.sequence, work.sequence.num_computed
-    tokens = sequence.tokens[start : start + work.num_tokens]
-    num_logits = int(work.num_tokens == sequence.num_pending) if sequence.num_scored is None else work.num_tokens
-    return Chunk(tokens + drafts, start, sequence.pages, num_logits + len(drafts))
-
-
-def _score_prompt(live: _Live, chunk: Chunk, logits: Tensor) -> None:
-    """A position's logits score the token after it. After a preemption, some positions come twice."""
-    sequence, scores = live.sequence, live.output.prompt_scores
-    if following := sequence.tokens[chunk.start + 1 : sequence.num_computed + 1]:
-        scores[chunk.start :] = score(logits[: len(following)], following, live.output.request.num_alternatives)
-    sequence.num_scored = len(scores) if sequence.num_pending else None
-
-
-def _advance(live: _Live, choice: Choice | None) -> Token | Failure:
-    if choice is None:
-        return Failure("the model's logits are not finite; if it runs in float16, try --dtype bfloat16")
-    sequence, output, constraint, drafter = live
-    sequence.tokens.append(choice.id)
-    if constraint:
-        constraint.push(choice.id)
-    if drafter:
-        drafter.push(choice.id)
-    return output.push(choice, cached_tokens=min(sequence.num_cached or 0, len(output.request.prompt)))
+    def _write(self, live: Live, picks: list[Choice | Failure]) -> Iterator[Outcome]:
+        id_, cached_tokens = live.sequence.id, min(live.sequence.num_cached or 0, len(live.request.prompt))
+        for index, pick in enumerate(picks):
+            if isinstance(pick, Failure):
+                yield id_, pick
+                return
+            live.output.num_accepted_drafts += bool(index)
+            self.num_accepted_drafts += bool(index)
+            yield id_, (token := live.output.push(pick, cached_tokens))
+            if token.finish:  # at a stop string, what was chosen or launched after it is dropped
+                self.remove(id_)
+                return

@@ -8,12 +8,9 @@ from numpy.typing import NDArray
 
 from common.grammars import LIMITS
 from worker.engine.detokenizer import Vocabulary
+from worker.engine.live import GrammarFailed
 
 MAX_DIGITS = 40  # in a row, where the grammar has another way on: JSON's numbers could go on for ever
-
-
-class GrammarFailed(Exception):
-    pass
 
 
 class Grammars:

@@ -37,6 +37,9 @@ class Output:
             prompt=self._scored_prompt() if self.request.score_prompt and self._num_tokens == 1 else (),
         )
 
+    def ends_at(self, token_id: int) -> bool:
+        return token_id in self._vocabulary.eos_ids and bool(self.request.grammar or not self.request.ignore_eos)
+
     def _alternatives(self, choice: Choice | None) -> tuple[Alternative, ...]:
         vocabulary = self._vocabulary
         return tuple(
@@ -77,6 +80,6 @@ class Output:
     def _finish_reason(self, token_id: int, stop: str | None) -> FinishReason | None:
         if self._num_tokens >= self.request.max_new_tokens:
             return FinishReason.LENGTH
-        if token_id in self._vocabulary.eos_ids and (self.request.grammar or not self.request.ignore_eos):
+        if self.ends_at(token_id):
             return FinishReason.EOS
         return None if stop is None else FinishReason.STOP

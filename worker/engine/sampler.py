@@ -6,6 +6,7 @@ function of seed and position, a sequence gets the same tokens in any company.
 
 import math
 import struct
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from hashlib import blake2b
 from typing import NamedTuple
@@ -13,12 +14,17 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from common.generation import Sampling
-from worker.engine.adjustments import Row, adjust, column
+from worker.engine.adjustments import Row, adjust, beside, column
+from worker.engine.filters import NUM_CANDIDATES, candidates, filter_all, find_floor, heat
 
 MIN_TEMPERATURE = 1e-5  # anything colder is greedy
-NUM_CANDIDATES = 64  # filters usually keep fewer tokens than this, and then no more are sorted
+DRAW_BITS, WEIGHT_BITS = 24, 38  # their product fits in 63
+
+# Gives a table, `[rows, 2, 1 + alternatives]`: the ids of the chosen and the likeliest tokens, and their logprobs.
+Method = Callable[[Tensor, Sequence[Row], int], Tensor]
 
 
 class Choice(NamedTuple):
@@ -29,78 +35,84 @@ class Choice(NamedTuple):
 
 def sample(logits: Tensor, rows: Sequence[Row]) -> list[Choice | None]:
     """None for a row whose logits are not finite. May change `logits`."""
+    choices = map(_read, choose(logits, rows).tolist(), (row.num_alternatives for row in rows))
+    return [None if math.isnan(choice.logprob) else choice for choice in choices]
+
+
+def choose(logits: Tensor, rows: Sequence[Row]) -> Tensor:
+    """A table. On a GPU nothing here waits, so it is all launched while the forward pass runs."""
     logits = logits.float()
-    finite = map(math.isfinite, logits.amax(dim=1).tolist())
-    adjust(logits, rows)
-    methods = [_method(row.sampling) if ok else None for row, ok in zip(rows, finite, strict=True)]
-    choices: dict[int, Choice] = {}
-    for method in filter(None, set(methods)):
-        indices = [index for index, own in enumerate(methods) if own is method]
-        choices.update(zip(indices, method(*_subset(logits, rows, indices)), strict=True))
-    return [choices.get(index) for index in range(len(rows))]
+    if logits.is_cpu and np.isfinite(logits.numpy().max(axis=1)).all():
+        return _choose_among_finite(logits, rows)
+    broken = ~logits.amax(dim=1, keepdim=True).isfinite()
+    table = _choose_among_finite(logits.masked_fill_(broken, 0), rows)
+    table[:, 1].masked_fill_(broken, math.nan)
+    return table
 
 
 def score(logits: Tensor, tokens: Sequence[int], num_alternatives: int) -> list[Choice]:
     """The model's own logprobs of given tokens, one for each row."""
-    picks = torch.tensor(tokens, device=logits.device)[:, None]
-    return _choices(logits.float(), picks, [Row(Sampling(), (), num_alternatives)] * len(tokens))
+    table = _table(logits.float(), beside(logits, tokens)[:, None], num_alternatives)
+    return [_read(line, num_alternatives) for line in table.tolist()]
 
 
-def uniform(seed: int, position: int) -> float:
-    """A number in [0, 1) that float32 holds exactly."""
-    digest = blake2b(struct.pack("<QQ", seed, position), digest_size=3).digest()
-    return int.from_bytes(digest) / 2**24
+def _choose_among_finite(logits: Tensor, rows: Sequence[Row]) -> Tensor:
+    adjust(logits, rows)
+    groups, most = defaultdict(list), max(row.num_alternatives for row in rows)
+    for index, row in enumerate(rows):
+        groups[_method(row.sampling, logits.is_cpu)].append(index)
+    if len(groups) == 1:
+        return next(iter(groups))(logits, rows, most)
+    table = logits.new_empty(len(rows), 2, 1 + most)
+    for method, indices in groups.items():
+        _fill(table, method, logits, rows, indices)
+    return table
 
 
-def _method(sampling: Sampling) -> Callable[[Tensor, Sequence[Row]], list[Choice]]:
+def _fill(table: Tensor, method: Method, logits: Tensor, rows: Sequence[Row], indices: list[int]) -> None:
+    where = beside(logits, indices)
+    table[where] = method(logits[where], [rows[index] for index in indices], table.shape[2] - 1)
+
+
+def _method(sampling: Sampling, on_cpu: bool) -> Method:
     if sampling.temperature < MIN_TEMPERATURE:
         return _greedy
     if sampling.typical_p < 1:
         return _typical
-    return _filtered if sampling.top_k or sampling.top_p < 1 or sampling.min_p else _unfiltered
+    if not (sampling.top_k or sampling.top_p < 1 or sampling.min_p):
+        return _unfiltered
+    return _among_candidates if on_cpu or 0 < sampling.top_k < NUM_CANDIDATES else _among_all
 
 
-def _greedy(logits: Tensor, rows: Sequence[Row]) -> list[Choice]:
-    # numpy's is vectorized
-    picks = torch.from_numpy(logits.numpy().argmax(axis=1)) if logits.is_cpu else logits.argmax(dim=1)
-    return _choices(logits, picks[:, None], rows)
+def _greedy(logits: Tensor, rows: Sequence[Row], most: int) -> Tensor:
+    if logits.is_cpu:  # numpy's is vectorized
+        return _table(logits, torch.from_numpy(logits.numpy().argmax(axis=1, keepdims=True)), most)
+    return _table(logits, logits.argmax(dim=1, keepdim=True), most)
 
 
-def _unfiltered(logits: Tensor, rows: Sequence[Row]) -> list[Choice]:
-    scores = _heat(logits, rows)
-    return _choices(scores, _draw(scores, rows), rows)
+def _unfiltered(logits: Tensor, rows: Sequence[Row], most: int) -> Tensor:
+    scores = heat(logits, rows)
+    return _table(scores, _draw(scores, rows), most)
 
 
-def _filtered(logits: Tensor, rows: Sequence[Row]) -> list[Choice]:
-    best, ids = _best(logits)
-    floor, unsure = _floor(best, logits, rows)
-    scores = _heat(best, rows).masked_fill(best < floor, -math.inf)
-    choices = _choices(scores, _draw(scores, rows), rows, ids)
-    if unsure:
-        logits, rows = _subset(logits, rows, unsure)
-        for index, choice in zip(unsure, _unfiltered(_filter_all(logits, rows), rows), strict=True):
-            choices[index] = choice
-    return choices
+def _among_candidates(logits: Tensor, rows: Sequence[Row], most: int) -> Tensor:
+    best, ids = candidates(logits)
+    floor, unsure = find_floor(best, logits, rows)
+    scores = heat(best, rows).masked_fill(best < floor, -math.inf)
+    table = _table(scores, _draw(scores, rows), most, ids)
+    # Elsewhere, asking would wait. There, only ties with the k-th best token can lie beyond the candidates.
+    if logits.is_cpu and (indices := unsure.nonzero()[:, 0].tolist()):
+        _fill(table, _among_all, logits, rows, indices)
+    return table
 
 
-def _best(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """As `topk`, which is slow on a CPU. The best tokens lie in the blocks that have the best maxima."""
-    (num_rows, vocab_size), block_size = logits.shape, 16
-    num_blocks = vocab_size // block_size
-    if not logits.is_cpu or num_blocks < NUM_CANDIDATES:
-        best, ids = logits.topk(min(NUM_CANDIDATES, vocab_size), dim=1)
-        return best, ids
-    end = num_blocks * block_size
-    blocks = logits[:, :end].unflatten(1, (block_size, -1)).amax(dim=1).topk(NUM_CANDIDATES, sorted=False).indices
-    ids = (blocks[:, :, None] + torch.arange(0, end, num_blocks)).flatten(1)
-    ids = torch.cat([ids, torch.arange(end, vocab_size).expand(num_rows, -1)], dim=1)
-    best, places = logits.gather(1, ids).topk(NUM_CANDIDATES, dim=1)
-    return best, ids.gather(1, places)
+def _among_all(logits: Tensor, rows: Sequence[Row], most: int) -> Tensor:
+    return _unfiltered(filter_all(logits, rows), rows, most)
 
 
-def _typical(logits: Tensor, rows: Sequence[Row]) -> list[Choice]:
+def _typical(logits: Tensor, rows: Sequence[Row], most: int) -> Tensor:
     """After the other filters, keeps the tokens whose surprise is nearest to the expected one."""
-    scores = _heat(_filter_all(logits, rows), rows)
+    scores = heat(filter_all(logits, rows), rows)
     logprobs, probabilities = scores.log_softmax(dim=1), scores.softmax(dim=1)
     entropy = -(probabilities * logprobs).nan_to_num(0).cumsum(dim=1)[:, -1:]
     distance = (logprobs + entropy).abs()
@@ -108,71 +120,32 @@ def _typical(logits: Tensor, rows: Sequence[Row]) -> list[Choice]:
     short = probabilities.gather(1, order).cumsum(dim=1) < column(logits, [row.sampling.typical_p for row in rows])
     furthest = nearest.gather(1, short.sum(dim=1, keepdim=True).clamp(max=logits.shape[1] - 1))
     scores = scores.masked_fill(distance > furthest, -math.inf)
-    return _choices(scores, _draw(scores, rows), rows)
-
-
-def _filter_all(logits: Tensor, rows: Sequence[Row]) -> Tensor:
-    floor, _ = _floor(_descending(logits), logits, rows)
-    return logits.masked_fill(logits < floor, -math.inf)
-
-
-def _floor(best: Tensor, logits: Tensor, rows: Sequence[Row]) -> tuple[Tensor, list[int]]:
-    """The lowest logit that passes top-k, top-p and min-p, judged from the `best` ones, which are sorted.
-
-    Also the rows in which the last of those counted, so that others might too.
-    """
-    count, vocab_size = best.shape[1], logits.shape[1]
-    top_k = torch.tensor([[min(row.sampling.top_k or vocab_size, vocab_size)] for row in rows], device=best.device)
-    in_top_k = best >= best.gather(1, top_k.clamp(max=count) - 1)  # ties with the k-th stay
-    probabilities = _heat(best, rows).masked_fill(~in_top_k, -math.inf).softmax(dim=1)
-    if count < vocab_size and (uncut := _where(top_k == vocab_size)):
-        # With no top-k, the other tokens have their share too. The best one's tells how large that is.
-        share = _heat(*_subset(logits, rows, uncut)).softmax(dim=1).amax(dim=1, keepdim=True)
-        probabilities[uncut] *= share / probabilities[uncut, :1]
-
-    top_p = column(best, [row.sampling.top_p if row.sampling.top_p < 1 else math.inf for row in rows])
-    min_p = column(best, [row.sampling.min_p for row in rows])
-    passes = (probabilities.cumsum(dim=1) - probabilities < top_p) & (probabilities >= min_p * probabilities[:, :1])
-    passes &= in_top_k
-    passes[:, 0] = True
-    last_counted = torch.where(top_k < vocab_size, in_top_k, passes)[:, -1] & best[:, -1].isfinite()
-    return best.masked_fill(~passes, math.inf).amin(dim=1, keepdim=True), _where(last_counted)
-
-
-def _descending(logits: Tensor) -> Tensor:
-    if logits.is_cpu:  # numpy's sort is vectorized, and some twenty times faster
-        return torch.from_numpy(np.sort(logits.numpy(), axis=1)).flip(1)
-    return logits.sort(dim=1, descending=True).values
-
-
-def _heat(logits: Tensor, rows: Sequence[Row]) -> Tensor:
-    """Apply the temperature below the best logit, where a tiny one cannot overflow upwards."""
-    return (logits - logits.amax(dim=1, keepdim=True)) / column(logits, [row.sampling.temperature for row in rows])
+    return _table(scores, _draw(scores, rows), most)
 
 
 def _draw(scores: Tensor, rows: Sequence[Row]) -> Tensor:
-    cumulative = scores.softmax(dim=1).cumsum(dim=1)
-    draws = column(scores, [uniform(row.sampling.seed, len(row.history)) for row in rows])
-    return torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True)
+    """In integers: a GPU's running sum of floats can step up at a token that has no probability."""
+    cumulative = scores.softmax(dim=1).mul_(2**WEIGHT_BITS).long().cumsum(dim=1)
+    draws = beside(scores, [[_random_bits(row.sampling.seed, len(row.history))] for row in rows])
+    picks = torch.searchsorted(cumulative, draws * cumulative[:, -1:] >> DRAW_BITS, right=True)
+    return picks.clamp(max=scores.shape[1] - 1)  # of a row that is all NaN
 
 
-def _choices(scores: Tensor, picks: Tensor, rows: Sequence[Row], ids: Tensor | None = None) -> list[Choice]:
+def _random_bits(seed: int, position: int) -> int:
+    return int.from_bytes(blake2b(struct.pack("<QQ", seed, position), digest_size=DRAW_BITS // 8).digest())
+
+
+def _table(scores: Tensor, picks: Tensor, most: int, ids: Tensor | None = None) -> Tensor:
     """`ids` names the columns of `scores`, if they are not the whole vocabulary."""
     logprobs = scores.log_softmax(dim=1)
-    if most := max(row.num_alternatives for row in rows):
+    if most:
         picks = torch.cat([picks, logprobs.topk(min(most, scores.shape[1]), dim=1).indices], dim=1)
     tokens = picks if ids is None else ids.gather(1, picks)
-    choices = []
-    for row, row_tokens, row_logprobs in zip(rows, tokens.tolist(), logprobs.gather(1, picks).tolist(), strict=True):
-        chosen, *likeliest = zip(row_tokens, row_logprobs, strict=True)
-        possible = [pair for pair in likeliest[: row.num_alternatives] if pair[1] > -math.inf]
-        choices.append(Choice(*chosen, possible))
-    return choices
+    table = torch.stack([tokens.float(), logprobs.gather(1, picks)], dim=1)
+    return pad(table, (0, most - scores.shape[1]), value=-math.inf) if most > scores.shape[1] else table
 
 
-def _subset(logits: Tensor, rows: Sequence[Row], indices: list[int]) -> tuple[Tensor, Sequence[Row]]:
-    return (logits, rows) if len(indices) == len(rows) else (logits[indices], [rows[index] for index in indices])
-
-
-def _where(condition: Tensor) -> list[int]:
-    return condition.nonzero()[:, 0].tolist()
+def _read(line: list[list[float]], num_alternatives: int) -> Choice:
+    (id_, logprob), *likeliest = zip(*line, strict=True)
+    possible = [(int(other), value) for other, value in likeliest[:num_alternatives] if value > -math.inf]
+    return Choice(int(id_), logprob, possible)

@@ -31,6 +31,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.num_admissions = self.num_preemptions = 0
         self.num_background_tokens = 0
+        self.step_limit = UNLIMITED  # in tokens: lowered when a step runs out of memory
 
     def add(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=_PRIORITY)
@@ -52,6 +53,7 @@ class Scheduler:
         prefill_left, scored_left = self.capacity.max_prefill_tokens, self.capacity.max_scored_tokens
         for priority, sequences in groupby(self.running, _PRIORITY):
             left = self._background_allowance(plan) if priority is Priority.BACKGROUND else UNLIMITED
+            left = min(left, self.step_limit - sum(work.num_tokens for work in plan))
             for sequence in sequences:
                 count = 1
                 if sequence.num_pending > 1:
@@ -67,7 +69,7 @@ class Scheduler:
 
     def make_room_for_drafts(self, plan: list[Work], offers: list[int]) -> list[int]:
         """How many of the drafts on offer for each work are run. They get only what nothing else wants."""
-        left = self.capacity.max_drafting_step - sum(work.num_tokens for work in plan)
+        left = min(self.capacity.max_drafting_step, self.step_limit) - sum(work.num_tokens for work in plan)
         granted = [0] * len(plan)
         for index, ((sequence, _), offer) in enumerate(zip(plan, offers, strict=True)):
             if offer and left > 0 and sequence.priority is self.running[0].priority:

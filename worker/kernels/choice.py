@@ -1,37 +1,78 @@
 """Picks the device and the kernels for it."""
 
-from collections.abc import Iterator
+import logging
+import os
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 
 from common.errors import StartupError, first_line
-from worker.kernels.interface import Kernels
+from worker.kernels.interface import Heads, Kernels, Norm
 from worker.kernels.reference import ReferenceKernels
+from worker.kernels.shard import Shard
+
+log = logging.getLogger(__name__)
 
 
 def choose_device(name: str | None) -> torch.device:
-    if name is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    name = name or str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
     try:
         return torch.zeros(1, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:  # torch raises all three for a missing backend
         raise StartupError(f"--device {name} is not usable ({first_line(error)}): try --device cpu") from error
 
 
-def choose_kernels(name: str | None, device: torch.device, dtype: torch.dtype, num_threads: int) -> Kernels:
+def choose_kernels(
+    name: str | None,
+    device: torch.device,
+    dtype: torch.dtype,
+    heads: Heads,
+    num_threads: int,
+    graph_sizes: Sequence[int],
+    shard: Shard,
+) -> Kernels:
     """`dtype` is that of the weights."""
-    on_cpu = device.type == "cpu"
-    if name == "reference" or (name is None and not on_cpu):
-        torch.set_num_threads(num_threads)
-        return ReferenceKernels(device, torch.float32 if on_cpu else dtype)
-    if not on_cpu:
-        raise StartupError(f"the cpu kernels do not run on {device}: leave out --kernels, or add --device cpu")
+    torch.set_num_threads(num_threads)
+    if (name or device.type) == "cpu":
+        if device.type != "cpu":
+            raise StartupError(f"the cpu kernels do not run on {device}: leave out --kernels, or add --device cpu")
+        from worker.kernels.cpu.backend import CpuKernels  # numba is slow to import
 
-    from worker.kernels.cpu.backend import CpuKernels  # numba is slow to import
+        torch.set_num_threads(1)  # torch's idle threads would spin on the cores that ours work on
+        return CpuKernels(num_threads, shard)
 
-    torch.set_num_threads(1)  # torch's idle threads would spin on the cores that ours work on
-    return CpuKernels(num_threads)
+    if (name or device.type) == "cuda":
+        obstacle = _obstacle_to_cuda(device, dtype)
+        if shard.least(not obstacle):  # shards must agree, or their pages and sums would differ
+            from worker.kernels.cuda import flash
+            from worker.kernels.cuda.backend import CudaKernels
+
+            use_flash = bool(shard.least(flash.is_usable(heads, device, dtype)))
+            return CudaKernels(device, dtype, shard, graph_sizes, use_flash)
+        problem = f"the cuda kernels cannot run on {device}, since {obstacle or 'they cannot on another shard'}"
+        if name:
+            raise StartupError(problem)
+        log.warning("The slower reference kernels are used: %s", problem)
+    return ReferenceKernels(device, torch.float32 if device.type == "cpu" else dtype, shard)
+
+
+def _obstacle_to_cuda(device: torch.device, dtype: torch.dtype) -> str | None:
+    if device.type == "cuda":
+        if not torch.version.hip and torch.cuda.get_device_capability(device) < (8, 0):
+            return "it is older than Ampere"
+    elif os.environ.get("TRITON_INTERPRET") != "1":
+        return "it is not a GPU: leave out --kernels"
+    elif dtype == torch.bfloat16:
+        return "Triton's interpreter gets bfloat16 wrong: add --dtype float32"
+    try:
+        from worker.kernels.cuda.fused import add_and_norm
+
+        x = torch.ones(1, 16, device=device)
+        add_and_norm(x, None, Norm(x[0], None, eps=1e-5, centered=False), torch.empty_like(x))
+    except Exception as error:
+        return f"Triton fails ({first_line(error)}): install the triton that torch asks for, and a C compiler"
+    return None
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """What a set of kernels offers the decoder."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from worker.kernels.batch import Batch
+from worker.kernels.shard import WHOLE, Shard
 from worker.weights.quantized import Quantized
 
 
@@ -47,6 +48,9 @@ class Heads:
     num_kv: int
     size: int
     scale: float
+    window: int = 0  # the positions that a token sees, its own included; 0 for all
+    softcap: float = 0.0  # scores become `softcap * tanh(score / softcap)`
+    slopes: Tensor | None = None  # ALiBi: what each query head's score loses by a position of distance, in float32
 
     @property
     def widths(self) -> list[int]:
@@ -62,10 +66,22 @@ class Kernels(ABC):
 
     name: str
     page_size: int
+    graph_sizes: Sequence[int] = ()  # a step that only decodes is padded to the next of these, if there is one
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, shard: Shard = WHOLE) -> None:
         self.device = device
         self.dtype = dtype
+        self.shard = shard
+
+    def reduce(self, x: Tensor) -> None:
+        """Sum over the shards."""
+        self.shard.reduce(x)
+
+    def end_branch(self, x: Tensor, layer: Linear, hidden: Tensor, norm: Norm, out: Tensor) -> None:
+        """Add every shard's result of a layer to `hidden`, and normalize that for the next branch."""
+        self.linear(x, layer, hidden, add=self.shard.rank == 0)
+        self.reduce(hidden)
+        self.norm(hidden, norm, out)
 
     @abstractmethod
     def progress(self) -> object:
@@ -81,7 +97,10 @@ class Kernels(ABC):
 
     @abstractmethod
     def run(self, forward: Callable[[Batch], None], batch: Batch) -> None:
-        """Carry out `forward`. For batches of one shape, it must name the same operations and buffers."""
+        """Carry out `forward`. For batches of one shape, it must name the same operations and buffers.
+
+        A GPU may still be at work when this returns.
+        """
 
     @abstractmethod
     def embed(self, ids: Tensor, table: Linear, out: Tensor, *, add: bool = False) -> None:
@@ -108,4 +127,4 @@ class Kernels(ABC):
 
     @abstractmethod
     def attend(self, qkv: Tensor, heads: Heads, batch: Batch, cache: Tensor, out: Tensor) -> None:
-        """Attend from each token to the cached positions of its sequence, up to its own."""
+        """Attend from each token to the cached positions of its sequence, up to its reach."""

@@ -23,15 +23,15 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 class ReferenceKernels(Kernels):
     name = "reference"
     page_size = 16
-    _num_linears = 0
+    _num_launches = 0
 
     def progress(self) -> object:
-        return self._num_linears
+        return self._num_launches
 
     def prepare(self, layer: Linear) -> Linear:
         bias = None if layer.bias is None else layer.bias.to(self.device, self.dtype)
         weight = layer.weight if isinstance(layer.weight, Tensor) else layer.weight.dequantize()
-        return replace(layer, weight=weight.to(self.device, self.dtype), bias=bias)
+        return replace(layer, weight=weight.to(self.device, self.dtype).contiguous(), bias=bias)
 
     def page_shape(self, heads: Heads) -> tuple[int, ...]:
         return self.page_size, 2, heads.num_kv, heads.size
@@ -41,10 +41,10 @@ class ReferenceKernels(Kernels):
 
     def embed(self, ids: Tensor, table: Linear, out: Tensor, *, add: bool = False) -> None:
         assert isinstance(table.weight, Tensor)
-        _write(table.weight[ids], out, add)
+        _write(table.weight.index_select(0, ids), out, add)
 
     def select(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
-        out.copy_(x[rows])
+        torch.index_select(x, 0, rows, out=out)
 
     def norm(self, x: Tensor, norm: Norm, out: Tensor) -> None:
         if norm.centered:
@@ -54,7 +54,7 @@ class ReferenceKernels(Kernels):
 
     def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False) -> None:
         assert isinstance(layer.weight, Tensor)
-        self._num_linears += 1
+        self._num_launches += 1
         y = functional.linear(x, layer.weight, layer.bias)
         activate = ACTIVATIONS[layer.activation]
         if layer.gated:
@@ -75,18 +75,37 @@ class ReferenceKernels(Kernels):
         cache[pages, batch.positions % self.page_size] = keys_and_values
 
     def attend(self, qkv: Tensor, heads: Heads, batch: Batch, cache: Tensor, out: Tensor) -> None:
-        queries = qkv.unflatten(1, (-1, heads.size))[:, : heads.num_query]
-        for owner, pages in enumerate(batch.page_table):
-            rows = batch.owners == owner
-            positions = batch.positions[rows]
-            length = int(positions[-1]) + 1
-            context = cache[pages[: -(-length // self.page_size)]].flatten(0, 1)[:length]
-            keys, values = context.permute(1, 2, 0, 3)  # each [kv heads, length, size]
-            visible = torch.arange(length, device=self.device) <= positions[:, None]
-            attended = functional.scaled_dot_product_attention(
-                queries[rows].transpose(0, 1), keys, values, visible, scale=heads.scale, enable_gqa=True
-            )
-            out[rows] = attended.transpose(0, 1).flatten(1)
+        queries, count = qkv.unflatten(1, (-1, heads.size))[:, : heads.num_query], batch.num_decodes
+        # The decodes go together, padded to the longest. Each prompt goes alone.
+        groups = [range(count), *(range(index, index + 1) for index in range(count, len(batch.chunks)))]
+        end = 0
+        for group in filter(None, groups):
+            chunks, sequences = batch.chunks[group.start : group.stop], slice(group.start, group.stop)
+            rows, length = slice(end, end + len(chunks) * len(chunks[0].tokens)), max(chunk.end for chunk in chunks)
+            places = torch.arange(length, device=self.device)
+            context = cache[batch.page_table[sequences, : -(-length // self.page_size)]].flatten(1, 2)[:, :length]
+            is_stale = places >= batch.lengths[sequences, None]  # and so perhaps NaN
+            keys, values = context.masked_fill_(is_stale[..., None, None, None], 0).permute(2, 0, 3, 1, 4)
+            positions, reaches = (x[rows].view(len(chunks), 1, -1, 1) for x in (batch.positions, batch.reaches))
+            own = queries[rows].unflatten(0, (len(chunks), -1)).transpose(1, 2)
+            attended = _attention(own, keys, values, heads, positions - places, places <= reaches)
+            out[rows], end = attended.transpose(1, 2).flatten(2).flatten(0, 1), rows.stop
+
+
+def _attention(
+    queries: Tensor, keys: Tensor, values: Tensor, heads: Heads, distance: Tensor, visible: Tensor
+) -> Tensor:
+    """The first three are `[sequences, heads, tokens, size]`, and the last two `[sequences, 1, queries, keys]`."""
+    if heads.window:
+        visible = visible & (distance < heads.window)
+    bias = queries.new_zeros(()) if heads.slopes is None else -heads.slopes[:, None, None] * distance.abs()
+    mask = torch.where(visible, bias, -torch.inf).to(queries.dtype)
+    # torch's fused attention takes no mask together with grouped queries.
+    keys, values = (x.repeat_interleave(heads.num_query // heads.num_kv, dim=1) for x in (keys, values))
+    if not heads.softcap:
+        return functional.scaled_dot_product_attention(queries, keys, values, mask, scale=heads.scale)
+    scores = heads.softcap * torch.tanh(queries @ keys.mT * (heads.scale / heads.softcap))
+    return (scores + mask).softmax(dim=3) @ values
 
 
 def _write(result: Tensor, out: Tensor, add: bool) -> None:

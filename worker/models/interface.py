@@ -38,6 +38,7 @@ class Capacity:
 class Model(Protocol):
     capacity: Capacity
     vocab_size: int
+    runs_ahead: bool  # `forward` returns while the device is still at work
 
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
         """Logits, `[tokens that want them, vocabulary]`. The caller may change them until the next call."""

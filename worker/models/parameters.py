@@ -1,15 +1,18 @@
 """The decoder's weights. A checkpoint's names and layouts are settled here, at load."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from tqdm import trange
 
-from worker.kernels.interface import Activation, Kernels, Linear, Norm
+from worker.kernels.interface import Kernels, Linear, Norm
 from worker.models.spec import Spec
+from worker.models.split import Split
 from worker.weights.quantized import SCHEMES, Scheme, quantize
-from worker.weights.reader import Weights
+from worker.weights.reader import Part, Weights
 
 HEAD_SCHEME = SCHEMES["int8"]  # at 4 bits, the head would cost more quality than any layer
 
@@ -38,27 +41,26 @@ class Parameters:
 
 
 def stored_dtype(spec: Spec, weights: Weights) -> torch.dtype:
-    return weights.read(f"{_embedding_name(spec, weights)}.weight", spec.vocab_size, spec.hidden_size).dtype
+    name = f"{_embedding_name(spec, weights)}.weight"
+    return weights.read(name, spec.vocab_size, spec.hidden_size, part=Part([range(1)])).dtype
 
 
 def load_parameters(
     spec: Spec, weights: Weights, kernels: Kernels, dtype: torch.dtype, scheme: Scheme | None = None
 ) -> Parameters:
-    loader, names = _Loader(spec, weights, kernels, dtype, scheme), spec.names
-    embedding_name, positions = _embedding_name(spec, weights), names.position_embedding
-    embedding = loader.table(embedding_name, spec.vocab_size)
-    head_name = embedding_name if spec.tied_head else names.head
+    """The part that belongs to the kernels' shard."""
+    loader, names = _Loader(spec, Split(spec, kernels.shard), weights, kernels, dtype, scheme), spec.names
+    embedding_name = _embedding_name(spec, weights)
+    embedding, head_name = loader.tokens(embedding_name), embedding_name if spec.tied_head else names.head
+    numbers = trange(
+        spec.num_layers, desc="Loading", unit="layer", leave=False, disable=bool(kernels.shard.rank) or None
+    )
     return Parameters(
         embedding=embedding,
-        position_embedding=loader.table(positions, spec.max_positions) if positions else None,
-        layers=[
-            loader.layer(index)
-            for index in trange(spec.num_layers, desc="Loading", unit="layer", leave=False, disable=None)
-        ],
+        position_embedding=loader.positions(names.position_embedding) if names.position_embedding else None,
+        layers=[loader.layer(index) for index in numbers],
         final_norm=loader.norm(names.final_norm),
-        head=embedding
-        if spec.tied_head and not scheme
-        else loader.table(head_name, spec.vocab_size, scheme and HEAD_SCHEME),
+        head=embedding if spec.tied_head and not scheme else loader.tokens(head_name, scheme and HEAD_SCHEME),
     )
 
 
@@ -72,40 +74,39 @@ def _embedding_name(spec: Spec, weights: Weights) -> str:
 @dataclass(frozen=True)
 class _Loader:
     spec: Spec
+    split: Split
     weights: Weights
     kernels: Kernels
     dtype: torch.dtype
     scheme: Scheme | None
 
     def layer(self, index: int) -> Layer:
-        spec, names = self.spec, self.spec.names
-        hidden, attended = spec.hidden_size, spec.heads.widths[0]
-        mlp_widths = [spec.mlp_size] * (2 if spec.gated_mlp else 1)
-
-        def linear(
-            parts: tuple[str, ...], widths: list[int], inputs: int, biased: bool, activation: Activation | None = None
-        ) -> Linear:
-            if len(parts) == 1:  # already fused in the checkpoint
-                widths = [sum(widths)]
-            named = [(part.format(index), width) for part, width in zip(parts, widths, strict=True)]
-            weight = torch.cat([self._projection(name, width, inputs) for name, width in named])
-            bias = torch.cat([self._vector(f"{name}.bias", width) for name, width in named]) if biased else None
-            gated = activation is not None and spec.gated_mlp
-            stored = quantize(weight, self.scheme) if self.scheme else weight
-            return self.kernels.prepare(Linear(stored, bias, activation or Activation.NONE, gated))
-
+        spec, names, split, num_parts = self.spec, self.spec.names, self.split, 2 if self.spec.gated_mlp else 1
+        qkv_names, mlp_names = ([name.format(index) for name in parts] for parts in (names.qkv, names.mlp_in))
+        qkv = self._first_of_branch(qkv_names, spec.heads.widths, split.qkv, spec.attention_bias)
+        mlp_in = self._first_of_branch(mlp_names, [spec.mlp_size] * num_parts, [[split.mlp]] * num_parts, spec.mlp_bias)
+        attention_out = names.attention_out.format(index), spec.heads.widths[0], split.qkv[0], spec.attention_bias
+        mlp_out = names.mlp_out.format(index), spec.mlp_size, [split.mlp], spec.mlp_bias
         return Layer(
             attention_norm=self.norm(names.attention_norm.format(index)),
-            qkv=linear(names.qkv, spec.heads.widths, hidden, spec.attention_bias),
-            attention_out=linear((names.attention_out,), [hidden], attended, spec.attention_bias),
+            qkv=self._prepare(qkv, self.scheme),
+            attention_out=self._prepare(self._last_of_branch(*attention_out), self.scheme),
             mlp_norm=self.norm(names.mlp_norm.format(index)),
-            mlp_in=linear(names.mlp_in, mlp_widths, hidden, spec.mlp_bias, spec.activation),
-            mlp_out=linear((names.mlp_out,), [hidden], spec.mlp_size, spec.mlp_bias),
+            mlp_in=self._prepare(replace(mlp_in, activation=spec.activation, gated=spec.gated_mlp), self.scheme),
+            mlp_out=self._prepare(self._last_of_branch(*mlp_out), self.scheme),
         )
 
-    def table(self, name: str, num_rows: int, scheme: Scheme | None = None) -> Linear:
-        weight = self.weights.read(f"{name}.weight", num_rows, self.spec.hidden_size)
-        return self.kernels.prepare(Linear(quantize(weight, scheme) if scheme else weight.to(self.dtype)))
+    def tokens(self, name: str, scheme: Scheme | None = None) -> Linear:
+        own = self.split.vocabularies[self.kernels.shard.rank]
+        weight = self.weights.read(f"{name}.weight", self.spec.vocab_size, self.spec.hidden_size, part=Part([own]))
+        if missing := self.split.table_rows - len(own):
+            weight = pad(weight, (0, 0, 0, missing))
+        return self._prepare(Linear(weight), scheme)
+
+    def positions(self, name: str) -> Linear:
+        return self._prepare(
+            Linear(self.weights.read(f"{name}.weight", self.spec.max_positions, self.spec.hidden_size))
+        )
 
     def norm(self, name: str) -> Norm:
         spec = self.spec
@@ -113,10 +114,32 @@ class _Loader:
         weight = self._vector(f"{name}.weight", spec.hidden_size)
         return Norm(weight, bias, float(spec.norm_eps), centered=spec.layer_norm)
 
-    def _projection(self, name: str, outputs: int, inputs: int) -> Tensor:
-        if self.spec.names.transposed:
-            return self.weights.read(f"{name}.weight", inputs, outputs).T.to(self.dtype)
-        return self.weights.read(f"{name}.weight", outputs, inputs).to(self.dtype)
+    def _first_of_branch(self, names: list[str], widths: list[int], own: list[list[range]], biased: bool) -> Linear:
+        """Several projections, stacked. Of each, only the outputs in `own`."""
+        if len(names) == 1:  # already stacked in the checkpoint
+            offsets = zip(accumulate(widths, initial=0), own, strict=False)
+            own = [[range(at + part.start, at + part.stop) for at, ranges in offsets for part in ranges]]
+            widths = [sum(widths)]
+        parts = list(zip(names, widths, map(Part, own), strict=True))
+        weight = torch.cat([self._matrix(name, width, self.spec.hidden_size, part) for name, width, part in parts])
+        biases = [self._vector(f"{name}.bias", width, part) for name, width, part in parts if biased]
+        return Linear(weight, torch.cat(biases) if biased else None)
 
-    def _vector(self, name: str, size: int) -> Tensor:
-        return self.weights.read(name, size).to(self.kernels.device, self.kernels.dtype, copy=True)
+    def _last_of_branch(self, name: str, num_inputs: int, own: list[range], biased: bool) -> Linear:
+        """The shards' results are summed, so only one adds the bias."""
+        size = self.spec.hidden_size
+        bias = self._vector(f"{name}.bias", size) if biased and self.kernels.shard.rank == 0 else None
+        return Linear(self._matrix(name, size, num_inputs, Part(own, dim=1)), bias)
+
+    def _prepare(self, layer: Linear, scheme: Scheme | None = None) -> Linear:
+        assert isinstance(layer.weight, Tensor)
+        weight = layer.weight.to(self.dtype)
+        return self.kernels.prepare(replace(layer, weight=quantize(weight, scheme) if scheme else weight))
+
+    def _matrix(self, name: str, outputs: int, inputs: int, part: Part) -> Tensor:
+        if self.spec.names.transposed:
+            return self.weights.read(f"{name}.weight", inputs, outputs, part=part._replace(dim=1 - part.dim)).T
+        return self.weights.read(f"{name}.weight", outputs, inputs, part=part)
+
+    def _vector(self, name: str, size: int, part: Part | None = None) -> Tensor:
+        return self.weights.read(name, size, part=part).to(self.kernels.device, self.kernels.dtype, copy=True)

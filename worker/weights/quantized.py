@@ -17,7 +17,7 @@ class Scheme(NamedTuple):
     refits: bool  # worth its time only where the steps are coarse
 
 
-SCHEMES = {"int8": Scheme(8, 128, refits=False), "int4": Scheme(4, 32, refits=True)}
+SCHEMES = {"int8": Scheme(8, 128, refits=False), "int4": Scheme(4, 64, refits=True)}
 
 
 @dataclass(frozen=True)

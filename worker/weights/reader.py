@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -11,7 +11,18 @@ from torch import Tensor
 
 from common.errors import StartupError, first_line
 
-DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+DTYPES = "F32", "BF16", "F16"
+
+
+class Part(NamedTuple):
+    """Some of a tensor's rows or columns, to be joined in this order."""
+
+    ranges: Sequence[range]
+    dim: int = 0
+
+    def take(self, tensor: Any) -> Tensor:
+        pieces = [tensor[(slice(None),) * self.dim + (slice(part.start, part.stop),)] for part in self.ranges]
+        return torch.cat(pieces, self.dim) if len(pieces) > 1 else cast(Tensor, pieces[0])
 
 
 class Weights:
@@ -26,21 +37,22 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return self._stored_name(name) is not None
 
-    def read(self, name: str, *shape: int) -> Tensor:
+    def read(self, name: str, *shape: int, part: Part | None = None) -> Tensor:
+        """`shape` is that of the whole tensor, also if only a part is read."""
         stored_name = self._stored_name(name)
         if stored_name is None:
             raise StartupError(f"the checkpoint has no tensor {name}: check that the model's files are complete")
         # The file is mapped anew each time, so the pages of what was read before do not stay in memory.
         with _opened(self._files[stored_name]) as tensors:
-            tensor: Tensor = tensors.get_tensor(stored_name)
-        if tensor.dtype not in DTYPES:
-            raise StartupError(f"tensor {name} is {tensor.dtype}: use a checkpoint with 16- or 32-bit floats")
-        if tensor.shape != shape:
-            raise StartupError(
-                f"tensor {name} is {list(tensor.shape)}, but config.json makes it {list(shape)}: "
-                "check that both belong to the same model"
-            )
-        return tensor
+            stored = tensors.get_slice(stored_name)
+            if stored.get_dtype() not in DTYPES:
+                raise StartupError(f"tensor {name} is {stored.get_dtype()}: use a checkpoint with 16- or 32-bit floats")
+            if stored.get_shape() != list(shape):
+                raise StartupError(
+                    f"tensor {name} is {stored.get_shape()}, but config.json makes it {list(shape)}: "
+                    "check that both belong to the same model"
+                )
+            return (part or Part([range(shape[0])])).take(stored)
 
     def _stored_name(self, name: str) -> str | None:
         """A model that was saved without its head has no `model.` or `transformer.` before its names."""

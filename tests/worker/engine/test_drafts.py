@@ -7,8 +7,9 @@ import pytest
 from llguidance import LLMatcher
 
 from common.generation import Request, Sampling
+from tests.support.bare import run_all
 from tests.support.checkpoints import SMOLLM
-from tests.support.engines import load_engine, run_all
+from tests.support.engines import load_engine
 from worker.engine.drafts import Drafter
 from worker.engine.grammar import Grammars
 from worker.engine.sequence import Priority

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from common.generation import Request, Sampling
+from tests.support.bare import run_all
 from tests.support.checkpoints import SMOLLM, oracle, save_tiny
-from tests.support.engines import load_engine, run_all
+from tests.support.engines import load_engine
 from worker.engine.engine import Failure
 from worker.engine.sequence import Priority
 

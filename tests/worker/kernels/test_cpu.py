@@ -1,12 +1,9 @@
 """The `cpu` kernels against `reference`, and against themselves in other batches."""
 
-import random
-
 import pytest
 import torch
 
-from tests.support.kernels import CPU, REFERENCE, apply_linear, run
-from worker.kernels.batch import BatchBuffers, Chunk
+from tests.support.kernels import REFERENCE, apply_linear, attend_in_steps, run
 from worker.kernels.interface import Activation, Heads, Linear, Norm
 
 
@@ -55,33 +52,6 @@ def test_embed(cpu, dtype):
     table, out = cpu.prepare(Linear(weight)), torch.ones(41, 23)
     run(cpu, lambda: cpu.embed(ids, table, out, add=True))
     assert torch.equal(out, 1 + weight[ids].float())
-
-
-def attend_in_steps(kernels, heads, sequences, seed):
-    """Feeds each sequence's `qkv` in random chunks, in random company, over a cache full of NaN."""
-    chance = random.Random(seed)
-    pages = chance.sample(range(100), 100)
-    cache = torch.full((100, *kernels.page_shape(heads)), torch.nan)
-    angles = torch.outer(torch.arange(400.0), torch.linspace(1, 0.01, heads.size // 2))
-    rotary = torch.stack([angles.cos(), angles.sin()], dim=1)
-    buffers, outputs = BatchBuffers(1000, 4, 25, CPU), [torch.empty(0, heads.widths[0]) for _ in sequences]
-    while unfinished := [index for index, qkv in enumerate(sequences) if len(outputs[index]) < len(qkv)]:
-        members = chance.sample(unfinished, chance.randint(1, len(unfinished)))
-        parts = [sequences[i][len(outputs[i]) :][: chance.choice([1, 2, 17, 150])] for i in members]
-        chunks = [
-            Chunk([0] * len(p), len(outputs[i]), pages[25 * i :][:25]) for i, p in zip(members, parts, strict=True)
-        ]
-        qkv = torch.cat(parts)
-        out = torch.empty(len(qkv), heads.widths[0])
-
-        def forward(batch, qkv=qkv, out=out):
-            kernels.rotate_and_cache(qkv, heads, rotary, batch, cache)
-            kernels.attend(qkv, heads, batch, cache, out)
-
-        kernels.run(forward, buffers.fill(chunks))
-        for index, part in zip(members, out.split([len(part) for part in parts]), strict=True):
-            outputs[index] = torch.cat([outputs[index], part])
-    return torch.cat(outputs)
 
 
 @pytest.mark.parametrize("shape", [(9, 3, 64), (2, 2, 10), (71, 1, 24), (4, 1, 256)])

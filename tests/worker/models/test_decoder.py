@@ -5,7 +5,7 @@ import torch
 
 from tests.support.checkpoints import GPT2, SMOLLM, oracle, save_tiny
 from tests.support.engines import load_engine
-from worker.kernels.batch import Chunk
+from tests.support.logits import worst_error
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -42,29 +42,6 @@ TEXT = (
     "Nobody spoke for a while. Then the baker asked whether it could also heat an oven, and what that would cost him. "
     "She told him that it would take a second wheel, a wetter summer and more patience than he had ever shown."
 )
-
-
-def worst_error(model, reference, ids):
-    """Over two sequences of 150 tokens, cut from `ids`, that share their first 64."""
-    ids, other = ids[:150], ids[:64] + ids[100:186]
-    expected, expected_other = reference(torch.tensor([ids, other])).logits
-    pages, errors = list(range(20, 0, -2)), []
-
-    def compare(chunks, *wanted):
-        logits = model.forward(chunks)
-        assert len(logits) == len(wanted)
-        errors.extend((row - right).abs().max() for row, right in zip(logits, wanted, strict=True))
-
-    compare([Chunk(ids, 0, range(30, 40))], expected[-1])
-    compare([Chunk(ids[:7], 0, pages, num_logits=0)])
-    compare([Chunk(ids[7:70], 7, pages)], expected[69])
-    # A decode beside a prompt that starts from the first one's pages.
-    sharing = pages[:4] + list(range(41, 47))
-    compare([Chunk(ids[70:71], 70, pages), Chunk(other[64:120], 64, sharing)], expected[70], expected_other[119])
-    for ours, theirs in zip(range(71, 83), range(120, 132), strict=True):
-        chunks = [Chunk([other[theirs]], theirs, sharing), Chunk([ids[ours]], ours, pages)]
-        compare(chunks, expected_other[theirs], expected[ours])
-    return torch.stack(errors).max()
 
 
 @pytest.mark.parametrize("kernels", ["cpu", "reference"])

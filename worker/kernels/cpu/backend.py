@@ -10,11 +10,13 @@ from torch import Tensor
 from worker.kernels.batch import Batch
 from worker.kernels.cpu import attention, integer, linear, rounding, rowwise
 from worker.kernels.cpu.llvm import LANES
-from worker.kernels.cpu.matmul import WIDE_PANELS, WIDE_ROWS, Rows
+from worker.kernels.cpu.matmul import WIDE_ROWS, Rows
 from worker.kernels.cpu.program import Program
 from worker.kernels.cpu.team import Team
+from worker.kernels.cpu.tiles import WIDE_PANELS
 from worker.kernels.interface import Heads, Kernels, Linear, Norm
 from worker.kernels.memory import Arena, reserve
+from worker.kernels.shard import WHOLE, Shard
 from worker.weights.quantized import Quantized
 
 MAX_PROGRAMS = 256
@@ -27,13 +29,14 @@ class CpuKernels(Kernels):
     name = "cpu"
     page_size = attention.PAGE_SIZE
 
-    def __init__(self, num_threads: int) -> None:
-        super().__init__(torch.device("cpu"), torch.float32)
+    def __init__(self, num_threads: int, shard: Shard = WHOLE) -> None:
+        super().__init__(torch.device("cpu"), torch.float32, shard)
         self._team = Team(num_threads)
         self._arena = Arena()
         self._workspace = cache(lambda size: reserve((size,), self.dtype, self.device))
-        self._recording = Program()
-        self._program_for = lru_cache(MAX_PROGRAMS)(lambda forward, shape: Program())
+        # Programs, and between them the tensors that the shards must sum.
+        self._recording: list[Program | Tensor] = []
+        self._recordings: Callable[..., list[Program | Tensor]] = lru_cache(MAX_PROGRAMS)(lambda forward, shape: [])
 
     def progress(self) -> object:
         return self._team.progress()
@@ -51,24 +54,36 @@ class CpuKernels(Kernels):
         return heads.num_kv, 2, _padded(heads.size) * self.page_size
 
     def run(self, forward: Callable[[Batch], None], batch: Batch) -> None:
-        program = self._program_for(forward, batch.shape)
-        if not program:
-            self._recording = Program()
+        recording = self._recordings(forward, batch.shape)
+        if not recording:
+            self._recording = [self._begin_program()]
             forward(batch)
-            program.code = self._recording.code
-        self._team.run(program)
+            recording += self._recording
+        for part in recording:
+            if isinstance(part, Program):
+                self._team.run(part)
+            else:
+                self.shard.reduce(part)
+
+    def _begin_program(self) -> Program:
+        self._program = Program()
+        return self._program
+
+    def reduce(self, x: Tensor) -> None:
+        if self.shard.count > 1:
+            self._recording += [x, self._begin_program()]
 
     def embed(self, ids: Tensor, table: Linear, out: Tensor, *, add: bool = False) -> None:
-        self._recording.add(rowwise.embed, rowwise.EmbedArgs(ids, table.weight, out, out.shape[1], add), len(out))
+        self._program.add(rowwise.embed, rowwise.EmbedArgs(ids, table.weight, out, out.shape[1], add), len(out))
 
     def select(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
-        self._recording.add(rowwise.select, rowwise.SelectArgs(x, rows, out, out.shape[1]), len(out))
+        self._program.add(rowwise.select, rowwise.SelectArgs(x, rows, out, out.shape[1]), len(out))
 
     def norm(self, x: Tensor, norm: Norm, out: Tensor) -> None:
         biased = norm.bias is not None
         bias = norm.bias if biased else UNUSED
         arguments = rowwise.NormArgs(x, norm.weight, bias, out, out.shape[1], norm.eps, norm.centered, biased)
-        self._recording.add(rowwise.norm, arguments, len(out))
+        self._program.add(rowwise.norm, arguments, len(out))
 
     def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False) -> None:
         weight = layer.weight
@@ -78,12 +93,12 @@ class CpuKernels(Kernels):
             x, weight, layer.bias, out, *sizes, layer.activation, add, WIDE_PANELS if is_wide else 1
         )
         if isinstance(weight, Tensor):
-            self._recording.add(linear.linear, arguments, arguments.num_tasks)
+            self._program.add(linear.linear, arguments, arguments.num_tasks)
         else:
             rows, num_pairs, group_size = self._round(x, weight)
             arguments = arguments._replace(x=rows.first, panels=weight.codes, num_inputs=rows.stride)
             integers = integer.IntegerArgs(arguments, weight.scales, num_pairs, group_size)
-            self._recording.add(integer.linear, integers, arguments.num_tasks)
+            self._program.add(integer.linear, integers, arguments.num_tasks)
 
     def _round(self, x: Tensor, weight: Quantized) -> rounding.Rounded:
         num_rows, width = x.shape
@@ -93,17 +108,18 @@ class CpuKernels(Kernels):
         rounded = rounding.Rounded(Rows(workspace, stride), num_pairs, weight.group_size)
         order = UNUSED.int() if weight.order is None else weight.order
         arguments = rounding.RoundArgs(Rows(x, width), order, weight.order is not None, weight.column_scales, rounded)
-        self._recording.add(rounding.round_inputs, arguments, num_rows)
+        self._program.add(rounding.round_inputs, arguments, num_rows)
         return rounded
 
     def rotate_and_cache(self, qkv: Tensor, heads: Heads, rotary: Tensor | None, batch: Batch, cache: Tensor) -> None:
         table = UNUSED if rotary is None else rotary
         arguments = attention.CacheArgs(qkv, _paging(heads, batch, cache), table, rotary is not None)
-        self._recording.add(attention.rotate_and_cache, arguments, len(qkv))
+        self._program.add(attention.rotate_and_cache, arguments, len(qkv))
 
     def attend(self, qkv: Tensor, heads: Heads, batch: Batch, cache: Tensor, out: Tensor) -> None:
+        assert (batch.is_causal, heads.window, heads.softcap, heads.slopes) == (True, 0, 0, None), "no family has these"
         arguments = attention.AttendArgs(qkv, _paging(heads, batch, cache), out, len(out), heads.scale)
-        self._recording.add(attention.attend, arguments, len(out) * heads.num_kv)
+        self._program.add(attention.attend, arguments, len(out) * heads.num_kv)
 
 
 def _padded(size: int) -> int:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.functional import pad
@@ -10,13 +10,14 @@ from torch.nn.functional import pad
 from worker.kernels.cpu.compiler import compiled, inlined
 from worker.kernels.cpu.linear import BLOCK_ROWS, LinearArgs, find_block, finish_block, sums_of_part, to_panels
 from worker.kernels.cpu.llvm import LANES
-from worker.kernels.cpu.matmul import WIDE_PANELS, Rows
+from worker.kernels.cpu.matmul import Rows
 from worker.kernels.cpu.pairs import code_bits, dot_pairs, load_codes, to_floats
 from worker.kernels.cpu.rounding import Rounded
+from worker.kernels.cpu.tiles import WIDE_PANELS, Tile, in_tiles
 from worker.kernels.cpu.vector import Pointer, fma, load, prefetch, scratch, splat, store
 from worker.weights.quantized import Quantized
 
-TILE_ROWS, WIDE_ROWS = 4, 1  # unpacking the codes takes the registers that would hold more
+WIDE_ROWS = 1  # unpacking the codes takes the registers that would hold more
 MAX_GROUP = 256  # more products of 8 bits by 16 could overflow 32
 LINE_BYTES = 4 * LANES
 FETCH_BYTES = 1024
@@ -82,14 +83,16 @@ def _line(num_rows: int, num_panels: int) -> Callable[[Rows, Pointer, Pointer], 
     return add_line
 
 
-def _tile(num_rows: int, num_panels: int) -> Callable[[Rounded, int, Panel, int, Rows], None]:
+def _tile(num_rows: int, num_panels: int) -> Tile:
     size, add_line = num_rows * num_panels, _line(num_rows, num_panels)
 
     @inlined
-    def multiply_tile(x: Rounded, first_row: int, panel: Panel, spacing: int, out: Rows) -> None:
+    def multiply_tile(operands: Any, first_row: int, share: int, pace: int) -> None:
+        x, panel, spacing, out = operands
         bits, stride, sums, totals = code_bits(panel.codes), x.rows.stride, scratch(size * LANES), scratch(size * LANES)
         codes, pairs = panel.codes, x.rows.first + first_row * stride
-        per_line, group_pairs, ahead = 16 // bits, x.group_size // 2, panel.num_bytes if num_rows > 2 else FETCH_BYTES
+        per_line, group_pairs = 16 // bits, x.group_size // 2
+        ahead = codes + (FETCH_BYTES if pace == LANES else panel.num_bytes + share * pace * panel.num_bytes // LANES)
         for index in range(size):
             store(totals + index * LANES, splat(0.0))
         for group in range(panel.num_groups):
@@ -97,10 +100,10 @@ def _tile(num_rows: int, num_panels: int) -> Callable[[Rounded, int, Panel, int,
                 store(sums + index * LANES, splat(0.0))
             for k in range(group * group_pairs, min((group + 1) * group_pairs, x.num_pairs), per_line):
                 for column in range(num_panels):
-                    line = codes + column * spacing * panel.num_bytes
-                    prefetch(line + ahead)
-                    add_line(Rows(pairs + k, stride), line, sums + column * LANES)
-                codes = codes + LINE_BYTES
+                    offset = column * spacing * panel.num_bytes
+                    prefetch(ahead + offset)
+                    add_line(Rows(pairs + k, stride), codes + offset, sums + column * LANES)
+                codes, ahead = codes + LINE_BYTES, ahead + pace * LINE_BYTES // LANES
             for index in range(size):
                 grid = panel.grid + (index % num_panels * spacing * panel.num_groups + group) * 2 * LANES
                 prefetch(grid + FETCH_BYTES // 4)
@@ -115,21 +118,12 @@ def _tile(num_rows: int, num_panels: int) -> Callable[[Rounded, int, Panel, int,
     return multiply_tile
 
 
-_tile_1, _tile_2, _tile_3, _tile_4 = (_tile(rows + 1, 1) for rows in range(TILE_ROWS))
-_wide = _tile(1, WIDE_PANELS)
+_narrow, _wide = in_tiles(lambda height: _tile(height, 1)), _tile(WIDE_ROWS, WIDE_PANELS)
 
 
 @compiled
 def _multiply(x: Rounded, num_rows: int, panel: Panel, spacing: int, out: Rows) -> None:
-    for row in range(0, num_rows, TILE_ROWS):
-        arguments, height = (x, row, panel, spacing, out), num_rows - row
-        if spacing:
-            _wide(*arguments)
-        elif height >= 4:
-            _tile_4(*arguments)
-        elif height == 3:
-            _tile_3(*arguments)
-        elif height == 2:
-            _tile_2(*arguments)
-        else:
-            _tile_1(*arguments)
+    if spacing:
+        _wide((x, panel, spacing, out), 0, 0, LANES)
+    else:
+        _narrow(num_rows, (x, panel, spacing, out))

@@ -9,7 +9,8 @@ from torch.nn.functional import pad
 from worker.kernels.cpu.compiler import inlined
 from worker.kernels.cpu.llvm import LANES
 from worker.kernels.cpu.maths import activate, load_some, store_some
-from worker.kernels.cpu.matmul import FETCH_AHEAD, TILE_ROWS, WIDE_PANELS, Rows, multiply, multiply_wide
+from worker.kernels.cpu.matmul import FETCH_AHEAD, Rows, multiply, multiply_wide
+from worker.kernels.cpu.tiles import TILE_ROWS, WIDE_PANELS
 from worker.kernels.cpu.vector import Pointer, load, scratch
 
 BLOCK_ROWS = 8 * TILE_ROWS  # their inputs stay in the cache while the weights stream past

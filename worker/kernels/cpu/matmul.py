@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, TypeVar
 
 from worker.kernels.cpu.compiler import compiled, inlined
 from worker.kernels.cpu.llvm import LANES
+from worker.kernels.cpu.tiles import WIDE_PANELS, Tile, in_tiles
 from worker.kernels.cpu.vector import Pointer, fma, load, prefetch, scratch, splat, store
 
 Panel = TypeVar("Panel")
 
-TILE_ROWS = 6  # their sums, a row of the panel and one factor fill AVX2's 16 registers
-WIDE_ROWS, WIDE_PANELS = 2, 3  # so few rows wait for memory, which is fastest when read in several places at once
+WIDE_ROWS = 2
 FETCH_AHEAD = 512  # numbers, for a single tile: it reads a panel once, and a whole one would crowd the first cache
 RUN = 128  # terms that are summed apart: one long sum would round several times worse
 
@@ -34,31 +34,21 @@ class Paged(NamedTuple):
     page_stride: int
 
 
-class Ahead(NamedTuple):
-    """What a tile fetches: `pace` numbers for each row that it reads, which make up one share of `panel`."""
-
-    panel: Any
-    share: int
-    pace: int
-
-
-def _tile(
-    num_rows: int, num_panels: int, locate: Callable[[Panel, int], Pointer], piece: int
-) -> Callable[[Rows, Panel, int, int, Rows, bool, Ahead], None]:
-    """The sizes are constants, so the compiler unrolls the loops over them and keeps `sums` in registers."""
-
+def _tile(num_rows: int, num_panels: int, locate: Callable[[Panel, int], Pointer], piece: int) -> Tile:
     @inlined
-    def multiply_tile(x: Rows, panel: Panel, spacing: int, depth: int, out: Rows, add: bool, ahead: Ahead) -> None:
+    def multiply_tile(operands: Any, first_row: int, share: int, pace: int) -> None:
+        x, panel, spacing, depth, out, add, ahead = operands
+        x, out = Rows(x.first + first_row * x.stride, x.stride), Rows(out.first + first_row * out.stride, out.stride)
         sums = scratch(num_rows * num_panels * LANES)
         for start in range(0, depth, RUN):
             for index in range(num_rows * num_panels):
                 store(sums + index * LANES, splat(0.0))
             for first in range(start, min(start + RUN, depth), piece):
                 count = min(piece, depth - first)
-                numbers, upcoming = locate(panel, first), locate(ahead.panel, first) + ahead.share * ahead.pace * count
+                numbers, upcoming = locate(panel, first), locate(ahead, first) + share * pace * count
                 for k in range(count):
                     for column in range(num_panels):
-                        prefetch(upcoming + column * spacing + k * ahead.pace)
+                        prefetch(upcoming + column * spacing + k * pace)
                         weights = load(numbers + column * spacing + k * LANES)
                         for row in range(num_rows):
                             total = sums + (row * num_panels + column) * LANES
@@ -75,33 +65,12 @@ def _product(
     locate: Callable[[Panel, int], Pointer], piece: int
 ) -> Callable[[Rows, int, Panel, int, Rows, bool, Panel], None]:
     """For panels that lie in pieces of `piece` rows, which `locate` finds."""
-    tile_1, tile_2, tile_3, tile_4, tile_5, tile_6 = (_tile(rows + 1, 1, locate, piece) for rows in range(TILE_ROWS))
+    run = in_tiles(lambda height: _tile(height, 1, locate, piece))
 
     @compiled
     def multiply(x: Rows, num_rows: int, panel: Panel, depth: int, out: Rows, add: bool, upcoming: Panel) -> None:
         """Write or add `x @ panel` to 16 columns of `out`, and meanwhile fetch `upcoming`."""
-        num_tiles = (num_rows + TILE_ROWS - 1) // TILE_ROWS
-        # Each tile fetches its share, so that memory is busy for as long as the arithmetic is.
-        pace = (LANES + num_tiles - 1) // num_tiles
-        row = 0
-        for tile in range(num_tiles):
-            height = (num_rows + tile) // num_tiles  # even heights: a low tile waits on its own sums
-            x_tile = Rows(x.first + row * x.stride, x.stride)
-            out_tile = Rows(out.first + row * out.stride, out.stride)
-            arguments = x_tile, panel, 0, depth, out_tile, add, Ahead(upcoming, tile, pace)
-            if height == 6:
-                tile_6(*arguments)
-            elif height == 5:
-                tile_5(*arguments)
-            elif height == 4:
-                tile_4(*arguments)
-            elif height == 3:
-                tile_3(*arguments)
-            elif height == 2:
-                tile_2(*arguments)
-            else:
-                tile_1(*arguments)
-            row += height
+        run(num_rows, (x, panel, 0, depth, out, add, upcoming))
 
     return multiply
 
@@ -124,8 +93,8 @@ _wide_1, _wide_2 = (_tile(rows + 1, WIDE_PANELS, _in_one_piece, RUN) for rows in
 @compiled
 def multiply_wide(x: Rows, num_rows: int, panel: Pointer, spacing: int, depth: int, out: Rows) -> None:
     """Write the products with several panels, which are `spacing` apart, side by side."""
-    arguments = x, panel, spacing, depth, out, False, Ahead(panel + FETCH_AHEAD, 0, LANES)
+    operands = x, panel, spacing, depth, out, False, panel + FETCH_AHEAD
     if num_rows == 2:
-        _wide_2(*arguments)
+        _wide_2(operands, 0, 0, LANES)
     else:
-        _wide_1(*arguments)
+        _wide_1(operands, 0, 0, LANES)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 
 from worker.kernels.cpu.llvm import FLOATS, I16, I32, I64, INTS, LANES, VECTOR, Code, instruction
@@ -58,10 +58,12 @@ def _dot(code: Code, sums: Any, a: Any, b: Any) -> Any:
     builder, count = code.builder, sums.type.count
     if code.has("avx512vnni" if count == LANES else "avxvnni"):
         return code.call(f"llvm.x86.avx512.vpdpwssd.{32 * count}", sums.type, sums, a, b)
+    if code.has("avx2"):  # given the two apart, LLVM puts the products first and runs out of registers
+        binding.initialize_native_asmparser()
+        signature = ir.FunctionType(ir.LiteralStructType([sums.type] * 2), [sums.type] * 3)
+        both = builder.asm(signature, "vpmaddwd $4, $3, $1; vpaddd $1, $0, $0", "=v,=&v,0,v,v", [sums, a, b], False)
+        return builder.extract_value(both, 0)
     a, b = (builder.bitcast(vector, ir.VectorType(I16, 2 * count)) for vector in (a, b))
-    if code.has("avx2"):
-        name = "avx512.pmaddw.d.512" if count == LANES else "avx2.pmadd.wd"
-        return builder.add(sums, code.call(f"llvm.x86.{name}", sums.type, a, b))
     wide = ir.VectorType(I32, 2 * count)
     products = builder.mul(builder.sext(a, wide), builder.sext(b, wide))
     return builder.add(sums, builder.add(*(code.pick(products, products, range(at, 2 * count, 2)) for at in (0, 1))))

@@ -5,12 +5,12 @@ call's tasks, and takes over what the others have not begun. A call is over when
 thread has come by.
 """
 
+import ctypes
 import threading
 from queue import SimpleQueue
 
 import numpy as np
 from numba import types
-from numpy.typing import NDArray
 
 from worker.kernels.cpu.compiler import c_function, compiled
 from worker.kernels.cpu.program import ARGUMENTS, CALL_WORDS, KERNEL, NUM_TASKS, Program
@@ -19,7 +19,7 @@ from worker.kernels.cpu.vector import Pointer, atomic_add, atomic_read, call_ker
 LINE_WORDS = 8  # each counter has a cache line to itself
 SPINS = 100_000  # some tens of microseconds; any longer, and the thread that we wait for has lost its core
 
-_Run = tuple[NDArray[np.int64], NDArray[np.int64]]
+_Run = tuple[tuple[int, ...], object]
 
 
 class Team:
@@ -27,7 +27,8 @@ class Team:
 
     def __init__(self, num_threads: int) -> None:
         words, number = types.CPointer(types.int64), types.int64
-        self._work = c_function(_work, words, number, words, number, number).ctypes
+        compiled_work = c_function(_work, words, number, words, number, number)
+        self._work = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(compiled_work.address)
         self._num_threads = num_threads
         self._num_runs, self._counters = 0, np.zeros((0, 0, 0), np.int64)
         self._inboxes: list[SimpleQueue[_Run]] = [SimpleQueue() for _ in range(1, num_threads)]
@@ -42,17 +43,15 @@ class Team:
         # New counters each time: a helper may turn up for this program after the next has begun.
         counters = np.zeros((len(program), self._num_threads + 1, LINE_WORDS), np.int64)
         self._num_runs, self._counters = self._num_runs + 1, counters
+        arguments = calls.ctypes.data, len(counters), counters.ctypes.data, self._num_threads
         for inbox in self._inboxes:
-            inbox.put((calls, counters))
-        self._join(calls, counters, me=0)
+            inbox.put((arguments, (calls, counters)))
+        self._work(*arguments, 0)
 
     def _help(self, inbox: SimpleQueue[_Run], me: int) -> None:
         while True:
-            self._join(*inbox.get(), me=me)
-
-    def _join(self, calls: NDArray[np.int64], counters: NDArray[np.int64], me: int) -> None:
-        words = self._work.argtypes[0]
-        self._work(calls.ctypes.data_as(words), len(counters), counters.ctypes.data_as(words), self._num_threads, me)
+            arguments, _kept_alive = inbox.get()
+            self._work(*arguments, me)
 
 
 def _work(calls: Pointer, num_calls: int, counters: Pointer, num_threads: int, me: int) -> None:

@@ -1,0 +1,73 @@
+"""The engine beside transformers' own generation, on random weights: python -m benchmarks.gpu CONFIG.json ..."""
+
+import gc
+import logging
+import sys
+import time
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from cli.bench.limits import measure_limits
+from cli.bench.report import print_table
+from cli.bench.steps import COLUMNS, Trial, bare_engine, measure
+from common.generation import Request
+from worker.building.decoder import Source, build_decoder
+from worker.building.options import Options
+from worker.kernels.choice import choose_device
+from worker.models.families import describe
+from worker.weights.random import RandomWeights
+
+BATCH_SIZES, PROMPT_TOKENS, NEW_TOKENS = (1, 8, 64), 128, 48
+THREADS = 2
+
+
+def ours(path, config, device):
+    spec = describe(config)
+    options = Options(device, THREADS, max(BATCH_SIZES), cache_memory_fraction=0.5, max_batch_total_tokens=2**15)
+    model = build_decoder(Source(path, spec, RandomWeights(torch.bfloat16, device), spec.max_positions), options)
+    limits, engine = measure_limits(device, model.kernels.dtype, THREADS), bare_engine(model)
+    print(f"\n{path}: the limits are {limits.bytes_per_s / 1e9:,.0f} GB/s and {limits.flops / 1e12:,.1f} TFLOP/s")
+    trial = Trial(Request([0] * PROMPT_TOKENS, NEW_TOKENS), num_runs=3, num_warmups=1)
+    return [measure(engine, size, trial, limits) for size in BATCH_SIZES]
+
+
+def theirs(config, device):
+    """Decoded tokens a second: the time of a generation, less that of its first token."""
+    with device:
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+    def best_s(size, count):
+        prompts, times = torch.randint(config.vocab_size, (size, PROMPT_TOKENS), device=device), []
+        for _ in range(3):
+            began = time.perf_counter()
+            mask = torch.ones_like(prompts)
+            model.generate(prompts, attention_mask=mask, max_new_tokens=count, eos_token_id=None, pad_token_id=0).cpu()
+            times.append(time.perf_counter() - began)
+        return min(times)
+
+    return [size * (NEW_TOKENS - 1) / (best_s(size, NEW_TOKENS) - best_s(size, 1)) for size in BATCH_SIZES]
+
+
+def main(paths):
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("worker").setLevel(logging.INFO)
+    device = choose_device(None)
+    print(torch.cuda.get_device_name(device) if device.type == "cuda" else device, "with torch", torch.__version__)
+    for path in paths:
+        config = AutoConfig.from_pretrained(path)
+        rows = ours(path, config, device)
+        release()
+        for row, rate in zip(rows, theirs(config, device), strict=True):
+            row |= {"theirs": rate, "ratio": row["decode_tokens_per_s"] / rate}
+        release()
+        print_table(rows, COLUMNS | {"theirs": "transformers' decode", "ratio": "Ours ÷ theirs"})
+
+
+def release():
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,17 @@
+# docker compose -f compose/compose.yaml -f compose/gpu.yaml up --scale worker=4
+services:
+  worker:
+    build:
+      dockerfile: compose/gpu.Dockerfile
+    environment:
+      # Every replica sees all GPUs, and takes those that no other has locked here.
+      GPU_LOCK_DIR: /data/gpus
+      NUM_SHARD: ${NUM_SHARD:-1}
+    shm_size: 1gb # NCCL's
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - driver: nvidia
+              count: all
+              capabilities: [gpu]

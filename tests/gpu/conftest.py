@@ -1,0 +1,22 @@
+"""These tests run on a GPU if there is one, and else under Triton's interpreter. They need only the engine."""
+
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from tests.support.checkpoints import save_tiny
+
+collect_ignore_glob = [] if find_spec("triton") else ["test_*.py"]  # it has no build for macOS
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+    torch.set_num_threads(1)  # the tensors are tiny
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """A tiny Llama whose heads suit flash-attn."""
+    return save_tiny(tmp_path_factory.mktemp("small"), head_dim=24)

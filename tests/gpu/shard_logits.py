@@ -1,0 +1,18 @@
+"""Prints how far a sharded model's logits are from transformers'. With a file and a rank, it brings its own group."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+from tests.support.bare import build_model
+from tests.support.checkpoints import oracle
+from tests.support.logits import worst_error
+
+if __name__ == "__main__":
+    folder, options = Path(sys.argv[1]), json.loads(sys.argv[2])
+    if sys.argv[3:]:
+        torch.distributed.init_process_group("gloo", f"file://{sys.argv[3]}", world_size=2, rank=int(sys.argv[4]))
+    model = build_model(folder, **options | {"device": torch.device(options["device"])})
+    print(float(worst_error(model, oracle(folder), [*range(402, 309, -1), *range(0, 372, 4)])))

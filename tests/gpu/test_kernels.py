@@ -1,0 +1,104 @@
+"""Each of the `cuda` kernels against `reference`."""
+
+import sys
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from tests.support import flash_attn
+from tests.support.devices import DEVICE, DTYPES, ON_GPU
+from tests.support.kernels import REFERENCE, apply_linear, attend_in_steps, given
+from worker.kernels.cuda import attention
+from worker.kernels.cuda.backend import CudaKernels
+from worker.kernels.interface import Activation, Heads, Linear, Norm
+
+TOLERANCES = {torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 1.5e-1}
+SLOPES = 2.0 ** -torch.arange(1.0, 7.0)
+OPTIONS = {
+    "plain": (Heads(6, 2, 24, 0.2), ()),
+    "ungrouped-narrow": (Heads(2, 2, 10, 0.3), ()),
+    "one-kv-head": (Heads(71, 1, 16, 0.25), ()),
+    "widest": (Heads(2, 1, 256, 0.06), ()),
+    "window": (Heads(6, 2, 24, 0.2, window=33), ()),
+    "softcap": (Heads(6, 2, 24, 0.2, softcap=2.0), ()),
+    "alibi": (Heads(6, 2, 24, 0.2, slopes=SLOPES), ()),
+    "spans": (Heads(6, 2, 24, 0.2), (range(3, 20), range(25, 90))),
+    "all": (Heads(6, 2, 80, 0.1, 40, 3.0, SLOPES), (range(30, 60),)),
+}
+
+
+def assert_close(ours, expected, dtype):
+    torch.testing.assert_close(ours.float().cpu(), expected, atol=TOLERANCES[dtype], rtol=TOLERANCES[dtype])
+
+
+def by_definition(heads, qkv, spans):
+    """One whole sequence, with no rotation."""
+    queries, keys, values = (x.unflatten(1, (-1, heads.size)).transpose(0, 1) for x in qkv.split(heads.widths, dim=1))
+    group, distance = heads.num_query // heads.num_kv, torch.arange(len(qkv))[:, None] - torch.arange(len(qkv))
+    scores, visible = queries @ keys.repeat_interleave(group, 0).mT * heads.scale, distance >= 0
+    for span in spans:
+        visible[span.start : span.stop, span.start : span.stop] = True
+    scores = heads.softcap * (scores / heads.softcap).tanh() if heads.softcap else scores
+    scores = scores if heads.slopes is None else scores - heads.slopes[:, None, None] * distance.abs()
+    weights = scores.masked_fill(~visible | (distance >= (heads.window or len(qkv))), -torch.inf).softmax(2)
+    return (weights @ values.repeat_interleave(group, 0)).transpose(0, 1).flatten(1)
+
+
+@pytest.mark.parametrize("option", OPTIONS)
+def test_the_reference_follows_the_definition(option):
+    heads, spans = OPTIONS[option]
+    sequences = [torch.randn(length, sum(heads.widths)) for length in (90, 130, 200)]
+    expected = torch.cat([by_definition(heads, qkv, spans) for qkv in sequences])
+    kernels = type(REFERENCE)(DEVICE, torch.float32)
+    assert_close(attend_in_steps(kernels, heads, sequences, 0, spans, rotates=False), expected, torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("option", "dtype"), [*((option, torch.float32) for option in OPTIONS), *(("all", dtype) for dtype in DTYPES[1:])]
+)
+def test_attention(option, dtype, monkeypatch):
+    if not ON_GPU:
+        monkeypatch.setattr(attention, "WANTED_PROGRAMS", 6)  # the interpreter is slow
+    (heads, spans), rotates = OPTIONS[option], option != "alibi"
+    sequences = [
+        torch.randn(length, sum(heads.widths)) for length in ((1, 32, 33, 140) if heads.num_query < 9 else (1, 9))
+    ]
+    ours = attend_in_steps(CudaKernels(DEVICE, dtype), heads, sequences, 4, spans, rotates)
+    assert_close(ours, attend_in_steps(REFERENCE, heads, sequences, 0, spans, rotates), dtype)
+
+
+@pytest.mark.parametrize("option", ["plain", "window", "softcap", "alibi", "all"])
+def test_attention_through_flash_attn(option, monkeypatch):
+    if not (ON_GPU and find_spec("flash_attn")):
+        monkeypatch.setitem(sys.modules, "flash_attn", flash_attn)
+    monkeypatch.setattr(attention, "WANTED_PROGRAMS", 6)
+    heads, spans = OPTIONS[option]
+    sequences = [torch.randn(length, sum(heads.widths)).half().float() for length in (1, 256, 257, 300)]
+    ours = attend_in_steps(CudaKernels(DEVICE, torch.float16, use_flash=True), heads, sequences, 1, spans)
+    assert_close(ours, attend_in_steps(REFERENCE, heads, sequences, 0, spans), torch.float16)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("activation", Activation)
+@pytest.mark.parametrize("gated", [False, True])
+def test_linear(dtype, activation, gated):
+    for outputs, bias, residual in (19, torch.randn(19 * (1 + gated)), None), (1100, None, torch.randn(3, 1100)):
+        layer, x = Linear(torch.randn(outputs * (1 + gated), 37) / 4, bias, activation, gated), torch.randn(3, 37)
+        ours = apply_linear(CudaKernels(DEVICE, dtype), layer, x, residual)
+        assert_close(ours, apply_linear(REFERENCE, layer, x, residual), dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("width", [16, 50, 2100])
+@pytest.mark.parametrize(("centered", "biased"), [(False, False), (True, False), (True, True)])
+def test_add_and_norm(dtype, width, centered, biased):
+    tensors = torch.randn(3, 8), torch.randn(3, width) + 3, torch.randn(width), torch.randn(width) if biased else None
+    layer, results = Linear(torch.randn(width, 8)), []
+    for kernels in CudaKernels(DEVICE, dtype), REFERENCE:
+        x, hidden, weight, bias = (given(kernels, tensor) for tensor in tensors)
+        norm, before, after = Norm(weight, bias, 1e-5, centered), torch.empty_like(hidden), torch.empty_like(hidden)
+        kernels.norm(hidden, norm, before)
+        kernels.end_branch(x, kernels.prepare(layer), hidden, norm, after)
+        results.append(torch.stack([before, hidden, after]))
+    assert_close(*results, dtype)

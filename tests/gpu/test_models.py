@@ -1,0 +1,133 @@
+"""Whole models on the `cuda` kernels."""
+
+import logging
+import sys
+from importlib.machinery import ModuleSpec
+
+import pytest
+import torch
+
+from cli.bench.steps import bare_engine
+from common.generation import Request, Sampling
+from tests.support import flash_attn
+from tests.support.bare import build_model, run_all
+from tests.support.checkpoints import oracle, save_tiny
+from tests.support.devices import ON_GPU
+from tests.support.logits import worst_error
+from worker.kernels.batch import Chunk
+from worker.kernels.cuda import attention
+
+with_double = pytest.mark.skipif(ON_GPU, reason="the double waits for the device, which a graph cannot hold")
+
+
+@pytest.fixture(autouse=True)
+def _few_splits(monkeypatch):
+    if not ON_GPU:
+        monkeypatch.setattr(attention, "WANTED_PROGRAMS", 4)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_logits(tmp_path, family):
+    model = build_model(save_tiny(tmp_path, family), cuda_graphs=[4] * ON_GPU)
+    assert worst_error(model, oracle(tmp_path), torch.randint(400, (186,)).tolist()) < 2e-4
+
+
+def test_the_tokens_are_those_of_transformers(small):
+    engine = bare_engine(build_model(small, cuda_graphs=[1, 4], max_batch_prefill_tokens=24))
+    engine.model.runs_ahead = True
+    requests = {str(count): Request(torch.randint(2, 400, (10 * count,)).tolist(), 8 - count) for count in (1, 2, 3)}
+    for id_, tokens in run_all(engine, requests).items():
+        prompt, count = requests[id_].prompt, requests[id_].max_new_tokens
+        expected = oracle(small).generate(torch.tensor([prompt]), max_new_tokens=count, eos_token_id=None)
+        assert [token.id for token in tokens] == expected[0, len(prompt) :].tolist()
+
+
+def test_every_way_of_sampling_agrees_with_the_cpu(small):
+    changes = {"top_k": 5}, {"top_p": 0.9}, {"typical_p": 0.5}, {"frequency_penalty": 1.0, "repetition_penalty": 1.3}
+    changes += {"watermark": (0.5, 2.0), "logit_bias": ((7, 3.0),)}, {"temperature": 0.0}
+    requests = {
+        str(index): Request(
+            [5, 6, 7], 2, Sampling(**{"temperature": 1e-3} | change), num_alternatives=1, score_prompt=True
+        )
+        for index, change in enumerate(changes)
+    }
+    models = build_model(small), build_model(small, device=torch.device("cpu"), kernels="reference")
+    ours, expected = (
+        [[token.id for token in own] for own in run_all(bare_engine(model), requests).values()] for model in models
+    )
+    assert ours == expected
+
+
+def test_graphs_equal_eager_steps_and_their_padding_writes_to_no_live_page(small):
+    graphed, eager = build_model(small, cuda_graphs=[2, 4]), build_model(small)
+    captured = dict(graphed.kernels._graphs._replays)
+    lengths = [31, 1, 9]
+    for model in graphed, eager:
+        for cache in model._caches:
+            cache.zero_()
+        model.forward([Chunk(range(length), 0, [index, 10 + index]) for index, length in enumerate(lengths)])
+    for members in [0, 1, 2], [2], [1, 0], [2, 0, 1]:
+        chunks = [Chunk([lengths[index]], lengths[index], [index, 10 + index]) for index in members]
+        torch.testing.assert_close(graphed.forward(chunks), eager.forward(chunks), atol=1e-4, rtol=1e-4)
+        lengths = [length + (index in members) for index, length in enumerate(lengths)]
+    assert len(captured) == 2
+    assert graphed.kernels._graphs._replays == captured
+    for ours, expected in zip(graphed._caches, eager._caches, strict=True):
+        torch.testing.assert_close(ours[:-1], expected[:-1], atol=1e-4, rtol=1e-4)
+        assert ours[-1].any()
+
+
+@pytest.mark.parametrize("dtype", ["float16", *["bfloat16"] * ON_GPU])
+def test_half_precision_with_whichever_attention_is_there(small, dtype):
+    check_half_precision(build_model(small, dtype=dtype, cuda_graphs=[2]), small, 0.4 if dtype == "bfloat16" else 0.05)
+
+
+def check_half_precision(model, folder, bound):
+    ids = torch.randint(400, (40,)).tolist()
+    expected = oracle(folder)(torch.tensor([ids])).logits[0]
+    for start, end in (0, 30), (30, 38), (38, 39), (39, 40):
+        logits = model.forward([Chunk(ids[start:end], start, [3, 1])])
+        assert (logits[0].float().cpu() - expected[end - 1]).abs().max() < bound
+
+
+@pytest.fixture
+def installed(monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "worker")
+    monkeypatch.setitem(sys.modules, "flash_attn", flash_attn)
+    monkeypatch.setattr(flash_attn, "__spec__", ModuleSpec("flash_attn", None))
+
+
+@with_double
+@pytest.mark.usefixtures("installed")
+def test_flash_attn_is_used_where_it_suits(small, tmp_path, caplog):
+    model = build_model(small, dtype="float16", cuda_graphs=[2])
+    assert ("Attention is by flash-attn" in caplog.text, model.capacity.page_size) == (True, 256)
+    flash_attn.calls.clear()
+    check_half_precision(model, small, 0.05)
+    assert flash_attn.calls == ["varlen"] * 4 + ["kvcache"] * 4
+
+    assert (
+        build_model(small).capacity.page_size
+        == build_model(save_tiny(tmp_path), dtype="float16").capacity.page_size
+        == 32
+    )
+    assert "does not take torch.float32" in caplog.text
+    assert "heads of size 10" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "raise ImportError('undefined symbol: _ZN3c10')",
+        "def flash_attn_varlen_func(*_, **__): raise RuntimeError('no kernel image')\n"
+        "flash_attn_with_kvcache = flash_attn_varlen_func",
+    ],
+)
+def test_a_broken_flash_attn_is_explained_and_left_out(small, tmp_path, monkeypatch, caplog, source):
+    (tmp_path / "flash_attn.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "flash_attn", None)  # so that it is put back afterwards
+    del sys.modules["flash_attn"]
+    model = build_model(small, dtype="float16")
+    assert f"flash-attn is broken ({source.split(chr(39))[1]}). Build it" in caplog.text
+    assert model.capacity.page_size == 32

@@ -1,0 +1,34 @@
+"""Models and engines with none of the server's dependencies."""
+
+from transformers import AutoConfig
+
+from tests.support.devices import DEVICE
+from worker.building.decoder import Source
+from worker.building.options import Options
+from worker.building.shards import build
+from worker.models.families import describe
+from worker.weights.reader import Weights
+
+
+def build_model(folder, **options):
+    spec = describe(AutoConfig.from_pretrained(folder))
+    source = Source(folder.name, spec, Weights(sorted(folder.glob("*.safetensors"))), spec.max_positions)
+    defaults = {"device": DEVICE, "kernels": "cuda", "dtype": "float32", "threads": 1, "cache_memory_fraction": 0.5}
+    defaults |= {
+        "max_batch_size": 6,
+        "max_batch_prefill_tokens": 150,
+        "max_batch_total_tokens": 2048,
+        "cuda_graphs": (),
+    }
+    return build(source, Options(**defaults | options))
+
+
+def run_all(engine, requests, also=()):
+    """The tokens of each of `requests`, a dict by id, and of those that were `also` added before."""
+    for id_, request in requests.items():
+        assert engine.add(id_, request) is None
+    outputs = {id_: [] for id_ in (*requests, *also)}
+    while len(engine):
+        for id_, token in engine.step():
+            outputs[id_].append(token)
+    return outputs

@@ -1,0 +1,13 @@
+"""Loaded before any test: with no GPU, Triton must be told to interpret before anything imports it."""
+
+import os
+
+import torch
+
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+ON_GPU = DEVICE.type == "cuda"
+# The interpreter gets bfloat16 wrong.
+DTYPES = [torch.float32, torch.float16, *[torch.bfloat16] * ON_GPU]
+
+if not ON_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"

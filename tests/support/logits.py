@@ -1,0 +1,28 @@
+"""A model's logits against transformers'."""
+
+import torch
+
+from worker.kernels.batch import Chunk
+
+
+def worst_error(model, reference, ids):
+    """Over two sequences of 150 tokens, cut from `ids`, that share their first 64."""
+    ids, other = ids[:150], ids[:64] + ids[100:186]
+    expected, expected_other = reference(torch.tensor([ids, other])).logits
+    pages, errors = list(range(20, 0, -2)), []
+
+    def compare(chunks, *wanted):
+        logits = model.forward(chunks).float().cpu()
+        assert len(logits) == len(wanted)
+        errors.extend((row - right).abs().max() for row, right in zip(logits, wanted, strict=True))
+
+    compare([Chunk(ids, 0, range(30, 40))], expected[-1])
+    compare([Chunk(ids[:7], 0, pages, num_logits=0)])
+    compare([Chunk(ids[7:70], 7, pages)], expected[69])
+    # A decode beside a prompt that starts from the first one's pages.
+    sharing = pages[: 64 // model.capacity.page_size] + list(range(41, 47))
+    compare([Chunk(ids[70:71], 70, pages), Chunk(other[64:120], 64, sharing)], expected[70], expected_other[119])
+    for ours, theirs in zip(range(71, 83), range(120, 132), strict=True):
+        chunks = [Chunk([other[theirs]], theirs, sharing), Chunk([ids[ours]], ours, pages)]
+        compare(chunks, expected_other[theirs], expected[ours])
+    return torch.stack(errors).max()

@@ -1,0 +1,75 @@
+"""From a checkpoint to one shard's decoder, compiled and ready."""
+
+import logging
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from common.errors import StartupError
+from worker.building.options import Options
+from worker.building.sizing import fit_decoder
+from worker.kernels.batch import Chunk
+from worker.kernels.choice import choose_kernels, torch_threads
+from worker.kernels.shard import WHOLE, Shard
+from worker.models.decoder import Decoder, page_bytes
+from worker.models.parameters import load_parameters, stored_dtype
+from worker.models.spec import Spec
+from worker.models.split import Split
+from worker.weights.quantized import SCHEMES
+from worker.weights.reader import Weights
+
+GRAPH_SIZES = 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128
+
+log = logging.getLogger(__name__)
+
+
+class Source(NamedTuple):
+    name: str
+    spec: Spec
+    weights: Weights
+    context: int
+
+
+def precision(source: Source, options: Options) -> str:
+    return options.quantize or str(_dtype(source, options)).removeprefix("torch.")
+
+
+def build_decoder(source: Source, options: Options, shard: Shard = WHOLE) -> Decoder:
+    spec, device, dtype = source.spec, options.device, _dtype(source, options)
+    if device.type != "cpu":
+        if options.quantize:
+            raise StartupError(f"--quantize {options.quantize} saves nothing on {device}: leave it out")
+        torch.accelerator.set_device_index(device)
+    wanted = GRAPH_SIZES if options.cuda_graphs is None else options.cuda_graphs
+    graph_sizes = sorted({min(size, options.max_batch_size) for size in wanted if size})
+    heads = Split(spec, shard).heads
+    kernels = choose_kernels(options.kernels, device, dtype, heads, options.threads, graph_sizes, shard)
+
+    log.info(
+        "Loading %s in %s on %s, with the %s kernels", source.name, precision(source, options), device, kernels.name
+    )
+    try:
+        with torch_threads(options.threads):
+            parameters = load_parameters(spec, source.weights, kernels, dtype, SCHEMES.get(options.quantize or ""))
+    except torch.OutOfMemoryError as error:
+        raise StartupError(f"the weights do not fit on {device}: use more GPUs, with --num-shard") from error
+
+    try:
+        model = fit_decoder(
+            partial(Decoder, spec, parameters, kernels), kernels, page_bytes(spec, kernels), source.context, options
+        )
+        # So that no request waits for a compiler or a capture. The largest graph's memory serves the others.
+        for size in reversed(kernels.graph_sizes or [1]):
+            model.forward([Chunk([0], start=0, pages=[0])] * size)
+    except torch.OutOfMemoryError as error:
+        raise StartupError(
+            f"the KV cache leaves too little memory on {device}: leave out --max-batch-total-tokens, "
+            f"or use --cache-memory-fraction {0.75 * options.cache_memory_fraction:.2g}"
+        ) from error
+    return model
+
+
+def _dtype(source: Source, options: Options) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, options.dtype) if options.dtype else stored_dtype(source.spec, source.weights)
+    return torch.bfloat16 if dtype == torch.float32 and options.device.type == "cuda" and not options.dtype else dtype

@@ -1,0 +1,1 @@
+"""The `cuda` kernels: cuBLAS, Triton and flash-attn, replayed as CUDA graphs."""

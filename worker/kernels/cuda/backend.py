@@ -1,0 +1,65 @@
+"""The `cuda` kernels. Weights and pages are laid out as for `reference`, which also does the lookups."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from worker.kernels.batch import Batch
+from worker.kernels.cuda import attention, flash, fused
+from worker.kernels.cuda.graphs import Graphs
+from worker.kernels.interface import Activation, Heads, Linear, Norm
+from worker.kernels.reference import ReferenceKernels
+from worker.kernels.shard import WHOLE, Shard
+
+
+class CudaKernels(ReferenceKernels):
+    name = "cuda"
+
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        shard: Shard = WHOLE,
+        graph_sizes: Sequence[int] = (),
+        use_flash: bool = False,
+    ) -> None:
+        super().__init__(device, dtype, shard)
+        self.page_size = flash.PAGE_SIZE if use_flash else attention.PAGE_SIZE
+        self.graph_sizes = sorted(graph_sizes)
+        self._graphs = Graphs(graph_sizes, device)
+        self._use_flash = use_flash
+
+    def run(self, forward: Callable[[Batch], None], batch: Batch) -> None:
+        self._num_launches += 1
+        if self.device.type == "cuda":  # Triton launches on the calling thread's current device
+            torch.cuda.set_device(self.device)
+        self._graphs.run(forward, batch)
+
+    def norm(self, x: Tensor, norm: Norm, out: Tensor) -> None:
+        fused.add_and_norm(x, None, norm, out)
+
+    def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False) -> None:
+        assert isinstance(layer.weight, Tensor)
+        self._num_launches += 1
+        result = torch.empty_like(out) if add else out
+        product = x.new_empty(len(x), len(layer.weight)) if layer.gated else result
+        if layer.bias is None:
+            torch.mm(x, layer.weight.T, out=product)
+        else:
+            torch.addmm(layer.bias, x, layer.weight.T, out=product)
+        if layer.gated or layer.activation is not Activation.NONE:
+            fused.activate(product, layer.activation, layer.gated, result)
+        if add:
+            out += result
+
+    def end_branch(self, x: Tensor, layer: Linear, hidden: Tensor, norm: Norm, out: Tensor) -> None:
+        self.linear(x, layer, out)
+        self.reduce(out)
+        fused.add_and_norm(hidden, out, norm, out)
+
+    def rotate_and_cache(self, qkv: Tensor, heads: Heads, rotary: Tensor | None, batch: Batch, cache: Tensor) -> None:
+        fused.rotate_and_cache(qkv, heads, rotary, batch, cache)
+
+    def attend(self, qkv: Tensor, heads: Heads, batch: Batch, cache: Tensor, out: Tensor) -> None:
+        (flash if self._use_flash and batch.is_causal else attention).attend(qkv, heads, batch, cache, out)

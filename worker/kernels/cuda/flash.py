@@ -1,0 +1,71 @@
+"""Paged attention through the flash-attn package."""
+
+import logging
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from common.errors import first_line
+from worker.kernels.batch import Batch, BatchBuffers, Chunk
+from worker.kernels.interface import Heads
+
+PAGE_SIZE = 256  # the least that it takes
+INSTALL = "pip install --no-build-isolation '.[flash]'"
+
+log = logging.getLogger(__name__)
+
+
+def is_usable(heads: Heads, device: torch.device, dtype: torch.dtype) -> bool:
+    """Says in the log which attention is used, and why."""
+    if not find_spec("flash_attn"):
+        log.info("Attention is by our Triton kernels, since flash-attn is not installed (%s)", INSTALL)
+    elif dtype not in (torch.float16, torch.bfloat16):
+        log.info("Attention is by our Triton kernels, since flash-attn does not take %s", dtype)
+    elif heads.size > 256 or heads.size % 8:
+        log.info("Attention is by our Triton kernels, since flash-attn does not suit heads of size %d", heads.size)
+    elif error := _try_out(heads, device, dtype):
+        log.warning(
+            "Attention is by our Triton kernels, since flash-attn is broken (%s). "
+            "Build it for this torch and GPU: pip uninstall flash-attn; %s --no-cache-dir",
+            first_line(error),
+            INSTALL,
+        )
+    else:
+        log.info("Attention is by flash-attn, which is installed and suits the model")
+        return True
+    return False
+
+
+def _try_out(heads: Heads, device: torch.device, dtype: torch.dtype) -> Exception | None:
+    """A build for another torch fails when it is imported, and one for another GPU only when it is called."""
+    cache = torch.zeros(1, PAGE_SIZE, 2, heads.num_kv, heads.size, device=device, dtype=dtype)
+    try:
+        for count in 1, 2:
+            batch = BatchBuffers(count, 1, 1, device).fill([Chunk([0] * count, start=0, pages=[0])])
+            qkv, out = cache.new_zeros(count, sum(heads.widths)), cache.new_empty(count, heads.widths[0])
+            attend(qkv, heads, batch, cache, out)
+    except Exception as error:
+        return error
+    return None
+
+
+def attend(qkv: Tensor, heads: Heads, batch: Batch, cache: Tensor, out: Tensor) -> None:
+    """Causal only."""
+    from flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
+
+    queries, (keys, values) = qkv.unflatten(1, (-1, heads.size))[:, : heads.num_query], cache.unbind(2)
+    options = {
+        "block_table": batch.page_table,
+        "softmax_scale": heads.scale,
+        "causal": True,
+        "window_size": (heads.window - 1, 0) if heads.window else (-1, -1),
+        "softcap": heads.softcap,
+        "alibi_slopes": heads.slopes,
+    }
+    if batch.num_decodes == len(qkv):  # this call takes no length from the host, so a CUDA graph can hold it
+        attended = flash_attn_with_kvcache(queries[:, None], keys, values, cache_seqlens=batch.lengths, **options)
+    else:
+        sizes = batch.token_starts, batch.length_starts, batch.most_tokens, batch.most_length
+        attended = flash_attn_varlen_func(queries, keys, values, *sizes, **options)
+    out.copy_(attended.flatten(1))

@@ -25,7 +25,8 @@ chaos: install
 	CHAOS_REQUESTS=1000 $(BIN)/pytest -s --timeout 1800 tests/faults/test_chaos.py
 
 # Installs and downloads nothing: it needs only torch, Triton, transformers, numba and pytest.
-gpu-check: ENGINE_PYTHON = HF_HUB_OFFLINE=1 $(or $(wildcard $(BIN)/python),$(PYTHON))
+# It uses .venv if there is one, unless PYTHON is given.
+gpu-check: ENGINE_PYTHON = HF_HUB_OFFLINE=1 $(or $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON))
 gpu-check:
 	@$(ENGINE_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU. Without one, make test runs these tests under an interpreter")'
 	$(ENGINE_PYTHON) -m pytest --confcutdir tests/gpu tests/gpu $(ARGS)

@@ -63,13 +63,13 @@ def _engine_options(parser: argparse.ArgumentParser) -> None:
     option("-w", "--warmups", type=_number(int, 0), default=1, metavar="N", help="Runs before those [%(default)s]")
     add_flags(parser, WorkerSettings, only=ENGINE_SETTINGS)
 
-    share, option = _number(float, 0, 1), parser.add_argument_group("Sampling").add_argument
+    share, option = _number(float, 1e-6, 1), parser.add_argument_group("Sampling").add_argument
     option("--do-sample", action="store_true", help="Sample, as the next four flags also do. Unset: greedy")
     option("--temperature", type=_number(float, 0), metavar="X", help="Divides the logits")
     option("--top-k", type=count, metavar="N", help="Keep this many tokens")
     option("--top-p", type=share, metavar="X", help="Keep the likeliest tokens, up to this share")
     option("--typical-p", type=share, metavar="X", help="Keep the most typical tokens, up to this share")
-    option("--repetition-penalty", type=_number(float, 0), metavar="X", help="Penalize the tokens that have come")
+    option("--repetition-penalty", type=_number(float, 1e-6), metavar="X", help="Penalize the tokens that have come")
     option("--frequency-penalty", type=_number(float, -2, 2), metavar="X", help="Penalize them by their count")
     option("--watermark", action="store_true", help="Watermark the text")
     option("--top-n-tokens", type=_number(int, 0), default=0, metavar="N", help="Alternatives with each token")
@@ -101,10 +101,11 @@ def _url_options(parser: argparse.ArgumentParser) -> None:
     option("--rate", type=_number(float, 0.001), nargs="+", metavar="X", help="Sweep over these requests a second")
     option = load.add_argument
     option("--requests", type=count, metavar="N", help="Requests in a run. Unset: the workload's, for each client")
-    option("--prompt-tokens", type=count, metavar="N", help="Tokens in a prompt, apart from a shared prefix")
-    option("--prompt-file", type=Path, metavar="FILE", help="Send this text instead of random words")
     option("--new-tokens", type=count, metavar="N", help="Tokens to ask for")
     option("--body", type=_object, default={}, metavar="JSON", help="Fields to add to each request; null removes one")
+    option = load.add_mutually_exclusive_group().add_argument
+    option("--prompt-tokens", type=count, metavar="N", help="Tokens in a prompt, apart from a shared prefix")
+    option("--prompt-file", type=Path, metavar="FILE", help="Send this text each time, which a server may cache")
 
 
 def _number(kind: type[float], least: float, most: float = 1e9) -> Callable[[str], float]:

@@ -46,7 +46,8 @@ class Client(NamedTuple):
                     usage = event.get("usage") or usage
                     for choice in event.get("choices") or ():
                         finished = finished or bool(choice.get("finish_reason"))
-                        if choice["text"] or not choice.get("finish_reason") or not arrivals:
+                        # An empty piece is part of a character, unless it only opens or closes the stream.
+                        if choice["text"] or bool(arrivals) != bool(choice.get("finish_reason")):
                             arrivals.append(time.perf_counter() - due)
         if not finished:
             raise RequestFailed("the stream ended with no finish_reason")

@@ -28,7 +28,7 @@ class Limits(NamedTuple):
         layer_weights = spec.hidden_size * (sum(spec.heads.widths) + attended + mlp_parts * spec.mlp_size)
         products = num_tokens * spec.num_layers * (layer_weights + attended * (start + end))
         products += spec.vocab_size * spec.hidden_size
-        num_bytes = cached + sum(linear.weight.nbytes for linear in linears)
+        num_bytes: float = cached + sum(linear.weight.nbytes for linear in linears)
         return max(num_bytes / self.bytes_per_s, 2 * num_sequences * products / self.flops)
 
 

@@ -37,7 +37,9 @@ def bench_engine(arguments: argparse.Namespace) -> None:
     engine, name = _load(arguments, settings)
     assert isinstance(engine.model, Decoder)
     kernels, capacity, num_threads = engine.model.kernels, engine.model.capacity, settings.threads or usable_cores()
-    length = arguments.sequence_length + arguments.decode_length
+    # The first sequences go on decoding while the last are read.
+    num_early = max(batch_sizes) * arguments.sequence_length // capacity.max_prefill_tokens
+    length = arguments.sequence_length + num_early + arguments.decode_length
     if length > capacity.max_length or max(batch_sizes) * (capacity.pages_for(length) + 1) > capacity.num_pages + 1:
         raise StartupError(
             f"{max(batch_sizes)} sequences of {length} tokens do not fit: one may have {capacity.max_length}, "
@@ -56,6 +58,8 @@ def bench_engine(arguments: argparse.Namespace) -> None:
     print(
         f"The limits: {limits.bytes_per_s / 1e9:,.1f} GB/s and {limits.flops / 1e9:,.0f} GFLOP/s in {kernels.dtype}\n"
     )
+    if settings.quantize:
+        print("Integer products can pass that second limit.\n")
     print_table(rows, COLUMNS)
     setup = {"device": str(kernels.device), "kernels": kernels.name, "threads": num_threads, "runs": trial.num_runs}
     setup |= {"sequence_length": len(prompt), "decode_length": request.max_new_tokens, "limits": limits._asdict()}

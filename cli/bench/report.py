@@ -80,5 +80,5 @@ def _draw(plot: Plot, path: Path) -> None:
     axes.margins(0.15)
     axes.set(xlabel="New tokens a second", ylabel="Median ms between tokens", xlim=(0, None), ylim=(0, None))
     axes.grid(alpha=0.3)
-    axes.legend()
+    axes.legend(fontsize="small")
     figure.savefig(path)

@@ -2,10 +2,9 @@
 
 import argparse
 import logging
-import random
 import time
 from concurrent.futures import ThreadPoolExecutor
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -63,7 +62,7 @@ def bench_servers(arguments: argparse.Namespace) -> None:
                     progress.set_postfix_str(f"last run {own_runs[-1].new_tokens_per_s:.1f} tokens/s")
             rows += [_summary(name, load, server, own, runs[0]) for server, own in zip(servers, runs, strict=True)]
     print_table(rows, COLUMNS)
-    write_outputs(arguments, {"results": rows}, Plot(rows, "url", "load", "new_tokens_per_s", "gap_ms"))
+    write_outputs(arguments, {"results": rows}, Plot(rows, "series", "load", "new_tokens_per_s", "gap_ms"))
     if any(row["failed"] for row in rows):
         raise SystemExit(1)
 
@@ -83,18 +82,20 @@ def _loads(arguments: argparse.Namespace) -> dict[str, Workload]:
     for name in arguments.workload or (["busy"] if changes or arguments.concurrency or arguments.rate else WORKLOADS):
         base = WORKLOADS[name]
         each = base.requests // base.clients
-        loads |= (
-            {
-                f"{name} × {count}": base._replace(clients=count, requests=count * each)
-                for count in arguments.concurrency or ()
-            }
-            or {f"{name} at {rate:g}/s": base._replace(rate=rate) for rate in arguments.rate or ()}
-            or {name: base}
-        )
+        if arguments.concurrency:
+            loads |= {f"{name} × {n}": base._replace(clients=n, requests=n * each) for n in arguments.concurrency}
+        elif arguments.rate:
+            loads |= {f"{name} at {rate:g}/s": base._replace(rate=rate, clients=1) for rate in arguments.rate}
+        else:
+            loads[name] = base
+    if arguments.requests and arguments.requests < (most := max(load.clients for load in loads.values())):
+        raise StartupError(f"--requests {arguments.requests} is too few for {most} clients: lower --concurrency")
     return {name: load._replace(**changes) for name, load in loads.items()}
 
 
 def _greet(url: str, arguments: argparse.Namespace) -> Server:
+    if not (arguments.api_key or "").isprintable():
+        raise StartupError("--api-key has a line break or another control character: remove it")
     client = Client(url, arguments.api_key, arguments.timeout)
     try:
         server = Server(client, {"model": arguments.model or client.first_model()} | STREAMING | arguments.body)
@@ -109,22 +110,22 @@ def _body(server: Server, request: dict[str, Any]) -> dict[str, Any]:
 
 
 def _run(server: Server, load: Workload, progress: "tqdm[Any]") -> Run:
-    def send(request: dict[str, Any], delay_s: float) -> Reply | str:
-        # At a rate, a request is timed from when it was due, so that falling behind cannot hide a wait.
-        due = began + delay_s if load.rate else time.perf_counter()
-        time.sleep(max(0, due - time.perf_counter()))
+    def send(request: dict[str, Any], due: float | None) -> Reply | str:
         try:
-            return server.client.complete(_body(server, request), due)
+            return server.client.complete(_body(server, request), due or time.perf_counter())
         except RequestFailed as error:
             return str(error)
         finally:
             progress.update()
 
-    requests, chance = load.bodies(), random.Random(0)  # every server meets the same arrivals
-    delays = accumulate((chance.expovariate(load.rate) if load.rate else 0.0 for _ in requests), initial=0.0)
+    requests, futures = load.bodies(), []
     began, pool = time.perf_counter(), ThreadPoolExecutor(load.requests if load.rate else load.clients)
     try:
-        results = list(pool.map(send, requests, delays))
+        for request, delay_s in zip(requests, load.arrivals_s(), strict=True):
+            time.sleep(max(0, began + delay_s - time.perf_counter()))
+            # At a rate, a request is timed from when it was due, so that falling behind cannot hide a wait.
+            futures.append(pool.submit(send, request, began + delay_s if load.rate else None))
+        results = [future.result() for future in futures]
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
     replies = [result for result in results if isinstance(result, Reply)]
@@ -136,17 +137,21 @@ def _summary(name: str, load: Workload, server: Server, runs: list[Run], firsts:
     url, replies = server.client.url, [reply for run in runs for reply in run.replies]
     if failures := [failure for run in runs for failure in run.failures]:
         log.warning("%s on %s: %d requests failed, the first since %s", name, url, len(failures), failures[0])
-    if num_short := sum(reply.new_tokens < load.new_tokens for reply in replies):
+    if num_short := sum(reply.new_tokens < (server.fields.get("max_tokens") or load.new_tokens) for reply in replies):
         log.warning("%s on %s: %d replies were short, so it may not know ignore_eos", name, url, num_short)
+    if not all(reply.prompt_tokens for reply in replies):
+        log.warning("%s on %s: it sent no usage, so chunks count as tokens", name, url)
     pairs = [(first, run) for first, run in zip(firsts, runs, strict=True) if run.replies and run is not first]
     return {
         "load": name,
         "url": url,
+        "series": f"{url} {name.split()[0]}",
         "workload": load._asdict(),
         "new_tokens_per_s": median(run.new_tokens_per_s for run in runs),
         "rounds": [run.new_tokens_per_s for run in runs],
         "first_over_this": median(a.new_tokens_per_s / b.new_tokens_per_s for a, b in pairs) if pairs else None,
-        "prompt_tokens_per_s": median(sum(reply.prompt_tokens for reply in run.replies) / run.wall_s for run in runs),
+        "prompt_tokens_per_s": median(sum(reply.prompt_tokens for reply in run.replies) / run.wall_s for run in runs)
+        or None,
         "first_token_ms": percentiles([1000 * reply.arrivals_s[0] for reply in replies]),
         "gap_ms": percentiles([1000 * (b - a) for reply in replies for a, b in pairwise(reply.arrivals_s)]),
         "failed": len(failures),

@@ -6,6 +6,7 @@ from dataclasses import replace
 from statistics import median
 from typing import NamedTuple
 
+import torch
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
 from tqdm import tqdm
@@ -80,4 +81,6 @@ def _run(engine: Engine, batch_size: int, request: Request) -> list[float]:
             began += times[-1]
     for id_ in ids:
         engine.remove(id_)
+    if torch.accelerator.is_available():  # the step that was launched ahead is no part of the next run
+        torch.accelerator.synchronize()
     return times

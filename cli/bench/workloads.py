@@ -1,6 +1,7 @@
 """The loads that are put on a server."""
 
 import random
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 # In common vocabularies each is one token, with the space before it.
@@ -24,12 +25,22 @@ class Workload(NamedTuple):
 
     def bodies(self) -> list[dict[str, Any]]:
         """New each time, so that no run finds another's prompts in a cache."""
-        shared = random.choices(WORDS, k=self.shared_tokens)
+        shared = _words(self.shared_tokens)
         fields = {"max_tokens": self.new_tokens, "ignore_eos": True} | (SAMPLED if self.sampled else {"temperature": 0})
-        return [
-            {"prompt": self.prompt or " " + " ".join(shared + random.choices(WORDS, k=self.prompt_tokens))} | fields
-            for _ in range(self.requests)
-        ]
+        return [{"prompt": shared + (self.prompt or _words(self.prompt_tokens))} | fields for _ in range(self.requests)]
+
+    def arrivals_s(self) -> list[float]:
+        """The same for every server. They are scaled, so that a few also come at the rate that was asked for."""
+        if not self.rate:
+            return [0.0] * self.requests
+        chance, span_s = random.Random(0), (self.requests - 1) / self.rate
+        gaps = [chance.expovariate(1) for _ in range(self.requests - 1)]
+        scale = span_s / (sum(gaps) or 1)
+        return [scale * total for total in accumulate(gaps, initial=0.0)]
+
+
+def _words(count: int) -> str:
+    return "".join(f" {word}" for word in random.choices(WORDS, k=count))
 
 
 WORKLOADS = {

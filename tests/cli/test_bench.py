@@ -1,8 +1,11 @@
 import json
 import subprocess
+from contextlib import nullcontext
 
 import pytest
 
+from cli.bench.client import Client
+from cli.bench.workloads import WORKLOADS
 from cli.main import parse
 from common.errors import StartupError
 from tests.support.cluster import free_port
@@ -33,7 +36,7 @@ def test_the_engine_with_random_weights(tiny, tmp_path):
 
 
 def test_the_engine_refuses_what_does_not_fit(bench, tiny):
-    with pytest.raises(StartupError, match="8 sequences of 108 tokens do not fit"):
+    with pytest.raises(StartupError, match="8 sequences of 112 tokens do not fit"):
         bench("engine", "-t", tiny, "-b", 8, "-s", 100, "--max-batch-total-tokens", 256)
 
 
@@ -56,7 +59,7 @@ def test_a_rate_and_a_prompt_file(bench, api, tmp_path):
 
 def test_failed_requests_are_counted(bench, api, tmp_path, capsys):
     with pytest.raises(SystemExit, match="1"):
-        bench("url", api.url, "--prompt-tokens", 9000, "--requests", 2, "--rounds", 1)
+        bench("url", api.url, "--prompt-tokens", 9000, "--requests", 2, "--concurrency", 1, "--rounds", 1)
     assert json.loads((tmp_path / "out.json").read_text())["results"][0]["failed"] == 2
     assert "2 requests failed" in capsys.readouterr().err
 
@@ -74,6 +77,7 @@ def test_failed_requests_are_counted(bench, api, tmp_path, capsys):
         ("url {api} --plot a.gif", "should end in"),
         ("url {api} --plot missing/a.png", "a folder that exists"),
         ("url {api} --concurency 2", "did you mean --concurrency"),
+        ("url {api} --requests 2", "too few for 16 clients"),
         ("engine -d 1", "not between 2 and"),
         ("engine --random-weights missing.json", "does not exist"),
     ],
@@ -81,3 +85,18 @@ def test_failed_requests_are_counted(bench, api, tmp_path, capsys):
 def test_mistakes(bench, api, words, cause):
     with pytest.raises(StartupError, match=cause):
         bench(*words.format(port=free_port(), api=api.url).split())
+
+
+@pytest.mark.parametrize("count", [1, 2, 5, 32])
+def test_arrivals_keep_the_rate(count):
+    arrivals = WORKLOADS["busy"]._replace(requests=count, rate=4).arrivals_s()
+    assert (len(arrivals), arrivals[0], arrivals[-1]) == (count, 0, pytest.approx((count - 1) / 4))
+
+
+@pytest.mark.parametrize(("pieces", "count"), [(["", "a", "", "b", ""], 3), (["", ""], 1), (["a", "b"], 2)])
+def test_empty_pieces_that_open_or_close_a_stream_are_no_tokens(monkeypatch, pieces, count):
+    choices = [{"text": piece} for piece in pieces]
+    choices[-1]["finish_reason"] = "length"
+    lines = [f"data: {json.dumps({'choices': [choice]})}".encode() for choice in choices]
+    monkeypatch.setattr(Client, "_call", lambda *_: nullcontext(lines))
+    assert len(Client("", None, 1).complete({}, 0).arrivals_s) == count

@@ -1,7 +1,6 @@
 """Single operations, on any set of kernels. Tensors come and go as float32 on the CPU."""
 
 import random
-from dataclasses import replace
 
 import torch
 
@@ -38,7 +37,7 @@ def attend_in_steps(kernels, heads, sequences, seed, spans=(), rotates=True):
     cache = given(kernels, torch.full((len(pages), *kernels.page_shape(heads)), torch.nan))
     angles = torch.outer(torch.arange(400.0), torch.linspace(1, 0.01, heads.size // 2))
     rotary = torch.stack([angles.cos(), angles.sin()], dim=1).to(kernels.device) if rotates else None
-    heads = replace(heads, slopes=None if heads.slopes is None else heads.slopes.to(kernels.device))
+    heads = heads.to(kernels.device)
     buffers = BatchBuffers(1000, len(sequences), width, kernels.device)
     outputs = [torch.empty(0, heads.widths[0]) for _ in sequences]
 

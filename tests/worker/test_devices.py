@@ -80,10 +80,20 @@ def test_a_sequence_may_leave_and_come_back_while_a_step_is_in_flight(tiny):
     engine, request = load_engine(tiny), Request([5, 6], 6, ignore_eos=True)
     expected = run_all(engine, {"a": request})
     engine.model.runs_ahead = True
-    engine.add("a", replace(request, prompt=[9] * 20))
+    for id_ in "a", "other":
+        engine.add(id_, replace(request, prompt=[9] * 20))
     engine.step()
     engine.remove("a")
-    assert run_all(engine, {"a": request}) == expected
+    assert run_all(engine, {"a": request}, also=["other"])["a"] == expected["a"]
+
+
+def test_a_step_that_everyone_has_left_is_forgotten(tiny):
+    engine = load_engine(tiny)
+    engine.model.runs_ahead = True
+    for id_ in "ab":
+        engine.add(id_, Request([5], 9, ignore_eos=True))
+        assert [owner for owner, _ in engine.step()] == [id_]
+        engine.remove(id_)
 
 
 @pytest.mark.parametrize("runs_ahead", [False, True])

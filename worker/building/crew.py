@@ -4,7 +4,6 @@ import atexit
 import logging
 import os
 import pickle
-import shutil
 import signal
 import subprocess
 import sys
@@ -12,7 +11,6 @@ import tempfile
 import threading
 import time
 from contextlib import suppress
-from pathlib import Path
 from typing import Self
 
 from common.errors import STARTUP_FAILED
@@ -28,13 +26,18 @@ class Crew:
     """A follower's standard input brings its orders, and by closing, its end. Its output is why it failed."""
 
     def __init__(self, source: Source, options: list[Options]) -> None:
-        self._folder = Path(tempfile.mkdtemp(prefix="tokenmill-shards-"))
-        self.rendezvous = str(self._folder / "rendezvous")
+        # It has no name, so nothing is left behind, and it outlasts NCCL's thread, which keeps reading it.
+        with tempfile.TemporaryFile() as file:
+            descriptor = os.dup(file.fileno())
+        self.rendezvous = f"/dev/fd/{descriptor}"
         self._ending = threading.Lock()  # taken for good by the first to report a death, or to dismiss the crew
         command = sys.executable, "-P", "-m", "worker.building.follower"
         variables = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
         self._followers = [
-            subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=variables) for _ in options
+            subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=variables, pass_fds=[descriptor]
+            )
+            for _ in options
         ]
         atexit.register(self._dismiss)
         for rank, (process, own) in enumerate(zip(self._followers, options, strict=True), start=1):
@@ -53,7 +56,6 @@ class Crew:
             self.wait_for_news()
         if failure:
             self._dismiss()
-        shutil.rmtree(self._folder, ignore_errors=True)
 
     def wait_for_news(self) -> None:
         """When a shard dies, our own step fails too, and says less. Give its watcher time to speak."""
@@ -76,5 +78,4 @@ class Crew:
             how = f"it got {signal.Signals(-status).name}" if status < 0 else f"it exited with {status}"
             log.error("Shard %d (process %d) died, so this worker exits: %s", rank, process.pid, last_words or how)
             self._dismiss()
-            shutil.rmtree(self._folder, ignore_errors=True)
             os._exit(STARTUP_FAILED if status == STARTUP_FAILED else 1)  # the engine may be stuck waiting for it

@@ -43,7 +43,7 @@ def build_decoder(source: Source, options: Options, shard: Shard = WHOLE) -> Dec
         torch.accelerator.set_device_index(device)
     wanted = GRAPH_SIZES if options.cuda_graphs is None else options.cuda_graphs
     graph_sizes = sorted({min(size, options.max_batch_size) for size in wanted if size})
-    heads = Split(spec, shard).heads
+    heads = Split(spec, shard).heads.to(device)
     kernels = choose_kernels(options.kernels, device, dtype, heads, options.threads, graph_sizes, shard)
 
     log.info(
@@ -64,8 +64,8 @@ def build_decoder(source: Source, options: Options, shard: Shard = WHOLE) -> Dec
             model.forward([Chunk([0], start=0, pages=[0])] * size)
     except torch.OutOfMemoryError as error:
         raise StartupError(
-            f"the KV cache leaves too little memory on {device}: leave out --max-batch-total-tokens, "
-            f"or use --cache-memory-fraction {0.75 * options.cache_memory_fraction:.2g}"
+            f"the KV cache leaves too little memory on {device}: leave out --max-batch-total-tokens, give fewer "
+            f"--cuda-graphs, or try --cache-memory-fraction {0.75 * options.cache_memory_fraction:.2g}"
         ) from error
     return model
 

@@ -51,6 +51,8 @@ def build(source: Source, options: Options) -> Decoder | Leader:
     if distributed.is_initialized():
         return _in_existing_group(source, options)
 
+    if sys.platform != "linux":
+        raise StartupError("shards need Linux: leave out --num-shard")
     own, *others = _deal_out(options)
     with Crew(source, others) as crew:
         join(crew.rendezvous, 0, own)
@@ -59,7 +61,7 @@ def build(source: Source, options: Options) -> Decoder | Leader:
 
 def join(rendezvous: str, rank: int, options: Options) -> None:
     for library in "GLOO", "NCCL":  # all shards are on this machine, so no port is opened to others
-        os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
     if options.device.type != "cpu":
         torch.accelerator.set_device_index(options.device)
     backend = distributed.get_default_backend_for_device(options.device)

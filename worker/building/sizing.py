@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -79,15 +80,19 @@ def _free_after_largest_step(make: Make, kernels: Kernels, capacity: Capacity, o
     gc.collect()
     if options.device.type == "cuda":
         torch.cuda.empty_cache()
-    free = None
-    try:
+    shard, model, logits, free = kernels.shard, None, None, None
+    with suppress(torch.OutOfMemoryError):
         model = make(capacity)
+    if not shard.least(model is not None) or not model:
+        return None
+    with suppress(torch.OutOfMemoryError):
         logits = model.forward(_largest_step(capacity))[: capacity.max_sequences]
         sample(logits, [Row(COSTLIEST, history=[0])] * len(logits))
         free = _free_bytes(options)
-    except torch.OutOfMemoryError:
-        pass
-    return free if kernels.shard.least(free is not None) else None
+    if logits is None and shard.count > 1:  # the others are left in the middle of the step, so nothing can be tried
+        half = max(1, capacity.max_prefill_tokens // 2)
+        raise StartupError(f"the largest step does not fit on {kernels.device}: try --max-batch-prefill-tokens {half}")
+    return free if shard.least(free is not None) else None
 
 
 def _largest_step(capacity: Capacity) -> list[Chunk]:

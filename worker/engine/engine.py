@@ -101,6 +101,8 @@ class Engine:
         """Drop a sequence, unless it has already ended."""
         if live := self._live.pop(id_, None):
             self.scheduler.remove(live.sequence)
+        if not self._live:
+            self._ahead = None
 
     def step(self) -> list[Outcome]:
         """A token for each sequence that is past its prompt, and one more for each of its drafts that was right.

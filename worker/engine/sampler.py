@@ -60,18 +60,19 @@ def _choose_among_finite(logits: Tensor, rows: Sequence[Row]) -> Tensor:
     adjust(logits, rows)
     groups, most = defaultdict(list), max(row.num_alternatives for row in rows)
     for index, row in enumerate(rows):
-        groups[_method(row.sampling, logits.is_cpu)].append(index)
+        # By the alternatives too, since the order of tied ones depends on how many are asked for.
+        groups[_method(row.sampling, logits.is_cpu), row.num_alternatives].append(index)
     if len(groups) == 1:
-        return next(iter(groups))(logits, rows, most)
+        return next(iter(groups))[0](logits, rows, most)
     table = logits.new_empty(len(rows), 2, 1 + most)
-    for method, indices in groups.items():
+    for (method, _), indices in groups.items():
         _fill(table, method, logits, rows, indices)
     return table
 
 
 def _fill(table: Tensor, method: Method, logits: Tensor, rows: Sequence[Row], indices: list[int]) -> None:
-    where = beside(logits, indices)
-    table[where] = method(logits[where], [rows[index] for index in indices], table.shape[2] - 1)
+    where, count = beside(logits, indices), rows[indices[0]].num_alternatives
+    table[where, :, : 1 + count] = method(logits[where], [rows[index] for index in indices], count)
 
 
 def _method(sampling: Sampling, on_cpu: bool) -> Method:

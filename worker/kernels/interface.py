@@ -2,15 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from worker.kernels.batch import Batch
 from worker.kernels.shard import WHOLE, Shard
-from worker.weights.quantized import Quantized
 
 
 class Activation(IntEnum):
@@ -28,7 +28,7 @@ class Linear:
     A gated layer stacks its gate's rows on its up projection's, and gives `activation(gate) * up`.
     """
 
-    weight: Tensor | Quantized  # [outputs, inputs], until `Kernels.prepare` lays it out its own way
+    weight: Any  # a Tensor or Quantized, [outputs, inputs], until `Kernels.prepare` lays it out its own way
     bias: Tensor | None = None
     activation: Activation = Activation.NONE
     gated: bool = False
@@ -51,6 +51,9 @@ class Heads:
     window: int = 0  # the positions that a token sees, its own included; 0 for all
     softcap: float = 0.0  # scores become `softcap * tanh(score / softcap)`
     slopes: Tensor | None = None  # ALiBi: what each query head's score loses by a position of distance, in float32
+
+    def to(self, device: torch.device) -> "Heads":
+        return self if self.slopes is None else replace(self, slopes=self.slopes.to(device, torch.float32))
 
     @property
     def widths(self) -> list[int]:

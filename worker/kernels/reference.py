@@ -40,7 +40,6 @@ class ReferenceKernels(Kernels):
         forward(batch)
 
     def embed(self, ids: Tensor, table: Linear, out: Tensor, *, add: bool = False) -> None:
-        assert isinstance(table.weight, Tensor)
         _write(table.weight.index_select(0, ids), out, add)
 
     def select(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
@@ -53,7 +52,6 @@ class ReferenceKernels(Kernels):
             out.copy_(functional.rms_norm(x, list(x.shape[1:]), norm.weight, norm.eps))
 
     def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False) -> None:
-        assert isinstance(layer.weight, Tensor)
         self._num_launches += 1
         y = functional.linear(x, layer.weight, layer.bias)
         activate = ACTIVATIONS[layer.activation]

@@ -26,7 +26,7 @@ class Decoder:
         self.vocab_size = spec.vocab_size
         self.runs_ahead = kernels.device.type != "cpu"
         self._split = split = Split(spec, kernels.shard)
-        self._heads = heads = split.heads
+        self._heads = heads = split.heads.to(kernels.device)
 
         def buffer(*shape: int) -> Tensor:
             return reserve(shape, kernels.dtype, kernels.device)

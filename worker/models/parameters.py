@@ -132,7 +132,6 @@ class _Loader:
         return Linear(self._matrix(name, size, num_inputs, Part(own, dim=1)), bias)
 
     def _prepare(self, layer: Linear, scheme: Scheme | None = None) -> Linear:
-        assert isinstance(layer.weight, Tensor)
         weight = layer.weight.to(self.dtype)
         return self.kernels.prepare(replace(layer, weight=quantize(weight, scheme) if scheme else weight))
 

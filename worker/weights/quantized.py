@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.linalg import vecdot
 
 SMALLEST_SCALE = 2.0**-24  # float16's
 SAMPLE_ROWS = 1024
@@ -38,10 +39,6 @@ class Quantized:
     @property
     def shape(self) -> torch.Size:
         return self.codes.shape
-
-    @property
-    def nbytes(self) -> int:
-        return self.codes.nbytes + self.scales.nbytes + self.zeros.nbytes
 
     def dequantize(self) -> Tensor:
         groups = torch.arange(self.codes.shape[1], device=self.codes.device) // self.group_size
@@ -90,12 +87,16 @@ def _span(groups: Tensor, top: int) -> tuple[Tensor, Tensor]:
 
 
 def _refit(groups: Tensor, codes: Tensor, scale: Tensor, zero: Tensor) -> tuple[Tensor, Tensor]:
-    """The line through codes and weights with the least squared error. Where the codes are all alike, the old one."""
-    mean_code = codes.mean(dim=2, keepdim=True)
+    """The line through codes and weights with the least error. Where the codes are all alike, the old one."""
+    # Large weights matter more than their share of the squared error.
+    shares = (groups / scale).square_()
+    shares += shares.mean(dim=2, keepdim=True)
+    total = shares.sum(dim=2, keepdim=True)
+    mean_code, mean_weight = (vecdot(shares, values)[..., None] / total for values in (codes, groups))
     spread = codes - mean_code
-    slope = (spread * groups).sum(dim=2, keepdim=True) / spread.square().sum(dim=2, keepdim=True)
-    slope = slope.half().float()
-    crossing = (mean_code - groups.mean(dim=2, keepdim=True) / slope).half().float()
+    shares *= spread
+    slope = (vecdot(shares, groups) / vecdot(shares, spread))[..., None].half().float()
+    crossing = (mean_code - mean_weight / slope).half().float()
     is_sound = (slope > scale / 2) & slope.isfinite()
     return slope.where(is_sound, scale), crossing.where(is_sound, zero)
 

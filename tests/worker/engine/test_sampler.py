@@ -125,3 +125,9 @@ def test_frequency_and_presence_penalties_count_the_output_only():
     (choice,) = sample(torch.zeros(1, 4), [row])
     expected = torch.tensor([0, -1.75, -0.75, 0]).log_softmax(0).tolist()
     assert [dict(choice.alternatives)[id_] for id_ in range(4)] == pytest.approx(expected)
+
+
+def test_tied_alternatives_do_not_depend_on_what_others_ask_for():
+    logits = torch.randint(3, (8, VOCAB), generator=torch.Generator().manual_seed(0)).float()
+    rows = [Row(Sampling(), [1], count) for count in (1, 2, 3, 5, 8, 13, 20, 70)]
+    assert sample(logits, rows) == [sample(own[None], [row])[0] for own, row in zip(logits, rows, strict=True)]

@@ -17,7 +17,6 @@ from worker.kernels.cpu.tiles import WIDE_PANELS
 from worker.kernels.interface import Heads, Kernels, Linear, Norm
 from worker.kernels.memory import Arena, reserve
 from worker.kernels.shard import WHOLE, Shard
-from worker.weights.quantized import Quantized
 
 MAX_PROGRAMS = 256
 UNUSED = torch.empty(0)  # stands for a tensor that the kernel is told not to read
@@ -46,9 +45,7 @@ class CpuKernels(Kernels):
         layer = replace(layer, bias=linear.to_panels(bias[:, None], layer.gated).contiguous())
         if isinstance(layer.weight, Tensor):
             return replace(layer, weight=self._arena.copy(linear.to_panels(layer.weight, layer.gated)))
-        packed = integer.pack(layer.weight, layer.gated)
-        codes, scales = self._arena.copy(packed.codes), self._arena.copy(packed.scales)
-        return replace(layer, weight=replace(packed, codes=codes, scales=scales))
+        return replace(layer, weight=integer.pack(layer.weight, layer.gated, self._arena.copy))
 
     def page_shape(self, heads: Heads) -> tuple[int, ...]:
         return heads.num_kv, 2, _padded(heads.size) * self.page_size
@@ -97,10 +94,10 @@ class CpuKernels(Kernels):
         else:
             rows, num_pairs, group_size = self._round(x, weight)
             arguments = arguments._replace(x=rows.first, panels=weight.codes, num_inputs=rows.stride)
-            integers = integer.IntegerArgs(arguments, weight.scales, num_pairs, group_size)
+            integers = integer.IntegerArgs(arguments, weight.grid, num_pairs, group_size)
             self._program.add(integer.linear, integers, arguments.num_tasks)
 
-    def _round(self, x: Tensor, weight: Quantized) -> rounding.Rounded:
+    def _round(self, x: Tensor, weight: integer.Packed) -> rounding.Rounded:
         num_rows, width = x.shape
         num_pairs = _padded(width) // 2
         stride = _padded(num_pairs + 1 + -(-width // weight.group_size))

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 from torch.nn.functional import pad
 
 from worker.kernels.cpu.compiler import compiled, inlined
@@ -12,7 +14,7 @@ from worker.kernels.cpu.linear import BLOCK_ROWS, LinearArgs, find_block, finish
 from worker.kernels.cpu.llvm import LANES
 from worker.kernels.cpu.matmul import Rows
 from worker.kernels.cpu.pairs import code_bits, dot_pairs, load_codes, to_floats
-from worker.kernels.cpu.rounding import Rounded
+from worker.kernels.cpu.rounding import Rounded, group_sums, row_scale
 from worker.kernels.cpu.tiles import WIDE_PANELS, Tile, in_tiles
 from worker.kernels.cpu.vector import Pointer, fma, load, prefetch, scratch, splat, store
 from worker.weights.quantized import Quantized
@@ -23,11 +25,22 @@ LINE_BYTES = 4 * LANES
 FETCH_BYTES = 1024
 
 
-def pack(weight: Quantized, gated: bool) -> Quantized:
-    """Codes become `[panels, parts, lines, 16, 2]` words of 16 bits, and `scales` gets the zeros beside it.
+@dataclass(frozen=True)
+class Packed:
+    """A line's lowest bits are a panel's codes for two inputs, its next bits those for the next two, and so on."""
 
-    A line's lowest bits are a panel's codes for two inputs, its next bits those for the next two, and so on.
-    """
+    codes: Tensor  # [panels, parts, lines, 16, 2] words of 16 bits, as bytes whose type tells a code's bits
+    grid: Tensor  # [panels, parts, groups, scale and zero, 16]
+    group_size: int
+    order: Tensor | None
+    column_scales: Tensor
+
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + self.grid.nbytes
+
+
+def pack(weight: Quantized, gated: bool, place: Callable[[Tensor], Tensor]) -> Packed:
     num_inputs, per_word = weight.codes.shape[1], 16 // weight.bits
     group_size = MAX_GROUP if weight.group_size >= num_inputs else math.gcd(weight.group_size, MAX_GROUP)
     assert group_size % LANES == 0
@@ -42,7 +55,7 @@ def pack(weight: Quantized, gated: bool) -> Quantized:
     codes = lines.view(torch.uint8 if weight.bits == 8 else torch.int8)
     order = None if weight.order is None else weight.order.int()
     column_scales = torch.ones(num_inputs) if weight.column_scales is None else weight.column_scales
-    return Quantized(codes, grid, torch.empty(0), weight.bits, group_size, order, column_scales)
+    return Packed(place(codes), place(grid), group_size, order, column_scales)
 
 
 class IntegerArgs(NamedTuple):
@@ -59,6 +72,13 @@ class Panel(NamedTuple):
     num_groups: int
 
 
+class Product(NamedTuple):
+    x: Rounded
+    panel: Panel
+    spacing: int  # in panels, to the next that a wide tile reads
+    out: Rows
+
+
 def linear(arguments: Pointer, task: int) -> None:
     op: IntegerArgs = arguments[0]
     layer, num_groups = op.layer, (2 * op.num_pairs + op.group_size - 1) // op.group_size
@@ -67,7 +87,7 @@ def linear(arguments: Pointer, task: int) -> None:
     for part in range(layer.num_parts):
         index, out = block.panel * layer.num_parts + part, sums_of_part(layer, sums, part)
         panel = Panel(layer.panels + index * num_bytes, op.grid + index * num_groups * 2 * LANES, num_bytes, num_groups)
-        _multiply(x, block.num_rows, panel, block.spacing * layer.num_parts if layer.num_panels > 1 else 0, out)
+        _multiply(Product(x, panel, block.spacing * layer.num_parts, out), block.num_rows, layer.num_panels)
     finish_block(layer, block, sums)
 
 
@@ -87,12 +107,13 @@ def _tile(num_rows: int, num_panels: int) -> Tile:
     size, add_line = num_rows * num_panels, _line(num_rows, num_panels)
 
     @inlined
-    def multiply_tile(operands: Any, first_row: int, share: int, pace: int) -> None:
-        x, panel, spacing, out = operands
+    def multiply_tile(product: Product, first_row: int, share: int, pace: int) -> None:
+        x, panel, spacing, out = product
         bits, stride, sums, totals = code_bits(panel.codes), x.rows.stride, scratch(size * LANES), scratch(size * LANES)
         codes, pairs = panel.codes, x.rows.first + first_row * stride
         per_line, group_pairs = 16 // bits, x.group_size // 2
-        ahead = codes + (FETCH_BYTES if pace == LANES else panel.num_bytes + share * pace * panel.num_bytes // LANES)
+        is_only_tile = pace == LANES
+        ahead = codes + (FETCH_BYTES if is_only_tile else panel.num_bytes + share * pace * panel.num_bytes // LANES)
         for index in range(size):
             store(totals + index * LANES, splat(0.0))
         for group in range(panel.num_groups):
@@ -107,12 +128,12 @@ def _tile(num_rows: int, num_panels: int) -> Tile:
             for index in range(size):
                 grid = panel.grid + (index % num_panels * spacing * panel.num_groups + group) * 2 * LANES
                 prefetch(grid + FETCH_BYTES // 4)
-                minus_sum = pairs[index // num_panels * stride + x.num_pairs + 1 + group]
+                minus_sum = group_sums(x, first_row + index // num_panels)[group]
                 centered = fma(load(grid + LANES), minus_sum, to_floats(load(sums + index * LANES)))
                 store(totals + index * LANES, fma(centered, load(grid), load(totals + index * LANES)))
         for index in range(size):
             row, column = divmod(index, num_panels)
-            result = load(totals + index * LANES) * pairs[row * stride + x.num_pairs]
+            result = load(totals + index * LANES) * row_scale(x, first_row + row)[0]
             store(out.first + (first_row + row) * out.stride + column * LANES, result)
 
     return multiply_tile
@@ -122,8 +143,8 @@ _narrow, _wide = in_tiles(lambda height: _tile(height, 1)), _tile(WIDE_ROWS, WID
 
 
 @compiled
-def _multiply(x: Rounded, num_rows: int, panel: Panel, spacing: int, out: Rows) -> None:
-    if spacing:
-        _wide((x, panel, spacing, out), 0, 0, LANES)
+def _multiply(product: Product, num_rows: int, num_panels: int) -> None:
+    if num_panels > 1:
+        _wide(product, 0, 0, LANES)
     else:
-        _narrow(num_rows, (x, panel, spacing, out))
+        _narrow(num_rows, product)

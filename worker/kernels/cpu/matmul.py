@@ -34,10 +34,20 @@ class Paged(NamedTuple):
     page_stride: int
 
 
+class Product(NamedTuple):
+    x: Rows
+    panel: Any
+    spacing: int  # in numbers, to the next panel that a wide tile reads
+    depth: int
+    out: Rows
+    add: bool
+    upcoming: Any
+
+
 def _tile(num_rows: int, num_panels: int, locate: Callable[[Panel, int], Pointer], piece: int) -> Tile:
     @inlined
-    def multiply_tile(operands: Any, first_row: int, share: int, pace: int) -> None:
-        x, panel, spacing, depth, out, add, ahead = operands
+    def multiply_tile(product: Product, first_row: int, share: int, pace: int) -> None:
+        x, panel, spacing, depth, out, add, ahead = product
         x, out = Rows(x.first + first_row * x.stride, x.stride), Rows(out.first + first_row * out.stride, out.stride)
         sums = scratch(num_rows * num_panels * LANES)
         for start in range(0, depth, RUN):
@@ -70,7 +80,7 @@ def _product(
     @compiled
     def multiply(x: Rows, num_rows: int, panel: Panel, depth: int, out: Rows, add: bool, upcoming: Panel) -> None:
         """Write or add `x @ panel` to 16 columns of `out`, and meanwhile fetch `upcoming`."""
-        run(num_rows, (x, panel, 0, depth, out, add, upcoming))
+        run(num_rows, Product(x, panel, 0, depth, out, add, upcoming))
 
     return multiply
 
@@ -93,8 +103,8 @@ _wide_1, _wide_2 = (_tile(rows + 1, WIDE_PANELS, _in_one_piece, RUN) for rows in
 @compiled
 def multiply_wide(x: Rows, num_rows: int, panel: Pointer, spacing: int, depth: int, out: Rows) -> None:
     """Write the products with several panels, which are `spacing` apart, side by side."""
-    operands = x, panel, spacing, depth, out, False, panel + FETCH_AHEAD
+    product = Product(x, panel, spacing, depth, out, False, panel + FETCH_AHEAD)
     if num_rows == 2:
-        _wide_2(operands, 0, 0, LANES)
+        _wide_2(product, 0, 0, LANES)
     else:
-        _wide_1(operands, 0, 0, LANES)
+        _wide_1(product, 0, 0, LANES)

@@ -6,6 +6,7 @@ room for the outliers that language models have.
 
 from typing import NamedTuple
 
+from worker.kernels.cpu.compiler import inlined
 from worker.kernels.cpu.llvm import LANES
 from worker.kernels.cpu.maths import load_some, magnitude, max_of_lanes, maximum, round_whole, sum_of_lanes
 from worker.kernels.cpu.matmul import Rows
@@ -21,6 +22,16 @@ class Rounded(NamedTuple):
     rows: Rows
     num_pairs: int
     group_size: int
+
+
+@inlined
+def row_scale(x: Rounded, row: int) -> Pointer:
+    return x.rows.first + row * x.rows.stride + x.num_pairs
+
+
+@inlined
+def group_sums(x: Rounded, row: int) -> Pointer:
+    return row_scale(x, row) + 1
 
 
 class RoundArgs(NamedTuple):
@@ -47,7 +58,7 @@ def round_inputs(arguments: Pointer, row: int) -> None:
         store(x + k, values)
         peak, taint = maximum(peak, magnitude(values)), fma(values, 0.0, taint)
     peak = max_of_lanes(peak)
-    pairs[out.num_pairs] = lane(peak / LARGEST + sum_of_lanes(taint), 0)
+    row_scale(out, row)[0] = lane(peak / LARGEST + sum_of_lanes(taint), 0)
 
     for group, start in enumerate(range(0, width, out.group_size)):
         total = splat(0.0)
@@ -55,4 +66,4 @@ def round_inputs(arguments: Pointer, row: int) -> None:
             whole = round_whole(load(x + k) * (LARGEST / peak))
             store_pairs(pairs + k // 2, if_less(whole, LARGEST + 1, whole, 0.0))  # a NaN has no integer
             total = total + whole
-        pairs[out.num_pairs + 1 + group] = -lane(sum_of_lanes(total), 0)
+        group_sums(out, row)[group] = -lane(sum_of_lanes(total), 0)

@@ -47,7 +47,7 @@ def attend(qkv: Tensor, heads: Heads, batch: Batch, cache: Tensor, out: Tensor) 
 
 
 # Triton would compile anew for some values of an integer, in the middle of serving.
-@triton.jit(do_not_specialize=["first_sequence"])
+@triton.jit(do_not_specialize=["first_sequence", "table_width"])
 def _attend(
     qkv: tl.tensor,
     cache: tl.tensor,
@@ -59,7 +59,7 @@ def _attend(
     out: tl.tensor,
     logs: tl.tensor,  # when the keys are split: gets the logarithm of each split's total weight
     first_sequence: tl.tensor,
-    table_width: tl.constexpr,
+    table_width: tl.tensor,
     scale: tl.constexpr,
     window: tl.constexpr,
     softcap: tl.constexpr,

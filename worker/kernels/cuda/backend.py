@@ -1,5 +1,6 @@
 """The `cuda` kernels. Weights and pages are laid out as for `reference`, which also does the lookups."""
 
+import atexit
 from collections.abc import Callable, Sequence
 
 import torch
@@ -29,6 +30,8 @@ class CudaKernels(ReferenceKernels):
         self.graph_sizes = sorted(graph_sizes)
         self._graphs = Graphs(graph_sizes, device)
         self._use_flash = use_flash
+        if shard.count > 1:  # NCCL does not shut down while a graph holds one of its sums
+            atexit.register(self._graphs.clear)
 
     def run(self, forward: Callable[[Batch], None], batch: Batch) -> None:
         self._num_launches += 1
@@ -40,7 +43,6 @@ class CudaKernels(ReferenceKernels):
         fused.add_and_norm(x, None, norm, out)
 
     def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False) -> None:
-        assert isinstance(layer.weight, Tensor)
         self._num_launches += 1
         result = torch.empty_like(out) if add else out
         product = x.new_empty(len(x), len(layer.weight)) if layer.gated else result
@@ -62,4 +64,4 @@ class CudaKernels(ReferenceKernels):
         fused.rotate_and_cache(qkv, heads, rotary, batch, cache)
 
     def attend(self, qkv: Tensor, heads: Heads, batch: Batch, cache: Tensor, out: Tensor) -> None:
-        (flash if self._use_flash and batch.is_causal else attention).attend(qkv, heads, batch, cache, out)
+        (flash if self._use_flash and flash.suits(heads, batch) else attention).attend(qkv, heads, batch, cache, out)

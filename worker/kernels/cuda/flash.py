@@ -11,6 +11,7 @@ from worker.kernels.batch import Batch, BatchBuffers, Chunk
 from worker.kernels.interface import Heads
 
 PAGE_SIZE = 256  # the least that it takes
+BUSY_HEADS, LONG_CONTEXT = 128, 2**14
 INSTALL = "pip install --no-build-isolation '.[flash]'"
 
 log = logging.getLogger(__name__)
@@ -50,8 +51,13 @@ def _try_out(heads: Heads, device: torch.device, dtype: torch.dtype) -> Exceptio
     return None
 
 
+def suits(heads: Heads, batch: Batch) -> bool:
+    """It splits a decode's keys by the longest possible sequence, which leaves a few short ones to a few processors."""
+    is_few_decodes = batch.num_decodes == len(batch.chunks) < BUSY_HEADS / heads.num_kv
+    return batch.is_causal and not (is_few_decodes and batch.page_table.shape[1] * PAGE_SIZE > LONG_CONTEXT)
+
+
 def attend(qkv: Tensor, heads: Heads, batch: Batch, cache: Tensor, out: Tensor) -> None:
-    """Causal only."""
     from flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 
     queries, (keys, values) = qkv.unflatten(1, (-1, heads.size))[:, : heads.num_query], cache.unbind(2)

@@ -83,7 +83,7 @@ def rotate_and_cache(qkv: Tensor, heads: Heads, rotary: Tensor | None, batch: Ba
     )
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["table_width"])
 def _rotate_and_cache(
     qkv: tl.tensor,
     rotary: tl.tensor,
@@ -91,7 +91,7 @@ def _rotate_and_cache(
     positions: tl.tensor,
     owners: tl.tensor,
     page_table: tl.tensor,
-    table_width: tl.constexpr,
+    table_width: tl.tensor,
     num_query: tl.constexpr,
     num_kv: tl.constexpr,
     size: tl.constexpr,

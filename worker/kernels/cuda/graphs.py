@@ -1,5 +1,6 @@
 """Records a decode step's launches once, so that Python does not keep the GPU waiting."""
 
+import gc
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -28,12 +29,19 @@ class Graphs:
             forward(batch)  # also compiles and allocates, which must not happen during a capture
             self._replays[forward, size] = self._capture(partial(forward, batch))
 
+    def clear(self) -> None:
+        self._replays.clear()
+
     def _capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         if self._device.type != "cuda":  # under the interpreter: like a graph, it knows only the first batch's buffers
             return launch
         graph = torch.cuda.CUDAGraph()
-        # NCCL's own thread goes on asking CUDA about earlier work, which would spoil a stricter capture.
-        with torch.cuda.graph(graph, self._memory, capture_error_mode="thread_local"):
-            launch()
+        gc.disable()  # an old graph that is freed meanwhile would spoil the capture
+        try:
+            # So would NCCL's own thread, which goes on asking about earlier work, in a stricter mode.
+            with torch.cuda.graph(graph, self._memory, capture_error_mode="thread_local"):
+                launch()
+        finally:
+            gc.enable()
         self._memory = graph.pool()
         return graph.replay

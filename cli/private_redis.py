@@ -45,6 +45,7 @@ class PrivateRedis:
             "logfile": str(self.log),
             "appendonly": "yes",
             "save": "",
+            "hz": "4",  # at the default of 10, its timer is much of an idle pool's work
         }
         return [self.program, *(word for name, value in options.items() for word in (f"--{name}", value))]
 

@@ -15,7 +15,7 @@ from worker.loading import Loaded
 from worker.loop import Loop
 from worker.weights.quantized import SCHEMES
 
-INTERVAL_S = LEASE_S / 6
+INTERVAL_S, IDLE_INTERVAL_S = LEASE_S / 6, LEASE_S / 3
 STUCK_S = 60.0
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class Heartbeat:
         last_progress: object = None
         beats_missed = 0
         while True:
-            await asyncio.sleep(INTERVAL_S)
+            await asyncio.sleep(INTERVAL_S if self._loop.ledger.claims else IDLE_INTERVAL_S)
             # A slow step gets on, kernel by kernel. A stuck one does not, and loses its sequences.
             progress = self._loaded.kernels.progress()
             if progress != last_progress or not self._loop.stepping:

@@ -24,7 +24,8 @@ MIN_TEMPERATURE = 1e-5  # anything colder is greedy
 DRAW_BITS, WEIGHT_BITS = 24, 38  # their product fits in 63
 
 # Gives a table, `[rows, 2, 1 + alternatives]`: the ids of the chosen and the likeliest tokens, and their logprobs.
-Method = Callable[[Tensor, Sequence[Row], int], Tensor]
+# Its rows all ask for the same number of alternatives.
+Method = Callable[[Tensor, Sequence[Row]], Tensor]
 
 
 class Choice(NamedTuple):
@@ -58,13 +59,14 @@ def score(logits: Tensor, tokens: Sequence[int], num_alternatives: int) -> list[
 
 def _choose_among_finite(logits: Tensor, rows: Sequence[Row]) -> Tensor:
     adjust(logits, rows)
-    groups, most = defaultdict(list), max(row.num_alternatives for row in rows)
+    groups = defaultdict(list)
     for index, row in enumerate(rows):
         # By the alternatives too, since the order of tied ones depends on how many are asked for.
         groups[_method(row.sampling, logits.is_cpu), row.num_alternatives].append(index)
     if len(groups) == 1:
-        return next(iter(groups))[0](logits, rows, most)
-    table = logits.new_empty(len(rows), 2, 1 + most)
+        method, _ = next(iter(groups))
+        return method(logits, rows)
+    table = logits.new_empty(len(rows), 2, 1 + max(count for _, count in groups))
     for (method, _), indices in groups.items():
         _fill(table, method, logits, rows, indices)
     return table
@@ -72,7 +74,7 @@ def _choose_among_finite(logits: Tensor, rows: Sequence[Row]) -> Tensor:
 
 def _fill(table: Tensor, method: Method, logits: Tensor, rows: Sequence[Row], indices: list[int]) -> None:
     where, count = beside(logits, indices), rows[indices[0]].num_alternatives
-    table[where, :, : 1 + count] = method(logits[where], [rows[index] for index in indices], count)
+    table[where, :, : 1 + count] = method(logits[where], [rows[index] for index in indices])
 
 
 def _method(sampling: Sampling, on_cpu: bool) -> Method:
@@ -85,33 +87,33 @@ def _method(sampling: Sampling, on_cpu: bool) -> Method:
     return _among_candidates if on_cpu or 0 < sampling.top_k < NUM_CANDIDATES else _among_all
 
 
-def _greedy(logits: Tensor, rows: Sequence[Row], most: int) -> Tensor:
+def _greedy(logits: Tensor, rows: Sequence[Row]) -> Tensor:
     if logits.is_cpu:  # numpy's is vectorized
-        return _table(logits, torch.from_numpy(logits.numpy().argmax(axis=1, keepdims=True)), most)
-    return _table(logits, logits.argmax(dim=1, keepdim=True), most)
+        return _table(logits, torch.from_numpy(logits.numpy().argmax(axis=1, keepdims=True)), rows[0].num_alternatives)
+    return _table(logits, logits.argmax(dim=1, keepdim=True), rows[0].num_alternatives)
 
 
-def _unfiltered(logits: Tensor, rows: Sequence[Row], most: int) -> Tensor:
+def _unfiltered(logits: Tensor, rows: Sequence[Row]) -> Tensor:
     scores = heat(logits, rows)
-    return _table(scores, _draw(scores, rows), most)
+    return _table(scores, _draw(scores, rows), rows[0].num_alternatives)
 
 
-def _among_candidates(logits: Tensor, rows: Sequence[Row], most: int) -> Tensor:
+def _among_candidates(logits: Tensor, rows: Sequence[Row]) -> Tensor:
     best, ids = candidates(logits)
     floor, unsure = find_floor(best, logits, rows)
     scores = heat(best, rows).masked_fill(best < floor, -math.inf)
-    table = _table(scores, _draw(scores, rows), most, ids)
+    table = _table(scores, _draw(scores, rows), rows[0].num_alternatives, ids)
     # Elsewhere, asking would wait. There, only ties with the k-th best token can lie beyond the candidates.
     if logits.is_cpu and (indices := unsure.nonzero()[:, 0].tolist()):
         _fill(table, _among_all, logits, rows, indices)
     return table
 
 
-def _among_all(logits: Tensor, rows: Sequence[Row], most: int) -> Tensor:
-    return _unfiltered(filter_all(logits, rows), rows, most)
+def _among_all(logits: Tensor, rows: Sequence[Row]) -> Tensor:
+    return _unfiltered(filter_all(logits, rows), rows)
 
 
-def _typical(logits: Tensor, rows: Sequence[Row], most: int) -> Tensor:
+def _typical(logits: Tensor, rows: Sequence[Row]) -> Tensor:
     """After the other filters, keeps the tokens whose surprise is nearest to the expected one."""
     scores = heat(filter_all(logits, rows), rows)
     logprobs, probabilities = scores.log_softmax(dim=1), scores.softmax(dim=1)
@@ -121,7 +123,7 @@ def _typical(logits: Tensor, rows: Sequence[Row], most: int) -> Tensor:
     short = probabilities.gather(1, order).cumsum(dim=1) < column(logits, [row.sampling.typical_p for row in rows])
     furthest = nearest.gather(1, short.sum(dim=1, keepdim=True).clamp(max=logits.shape[1] - 1))
     scores = scores.masked_fill(distance > furthest, -math.inf)
-    return _table(scores, _draw(scores, rows), most)
+    return _table(scores, _draw(scores, rows), rows[0].num_alternatives)
 
 
 def _draw(scores: Tensor, rows: Sequence[Row]) -> Tensor:

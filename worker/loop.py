@@ -16,7 +16,7 @@ from worker.intake import Intake, priority_of
 from worker.ledger import Ledger
 from worker.telemetry import Telemetry
 
-STARVATION_S = 10.0  # when background work has stood still for this long, one sequence of it is promoted
+STARVATION_S = 10.0  # after steps that took this long and did no background work, one background sequence is promoted
 NO_ROOM = Room(0, 0, 0)
 
 
@@ -48,7 +48,7 @@ class Loop:
         self._over: list[Claim] = []
         self._phase = Phase.SERVING
         self._work_may_wait = True
-        self._background_moved_at = time.monotonic()
+        self._starved_s = 0.0
 
     def look_for_work(self) -> None:
         self._work_may_wait = True
@@ -79,13 +79,13 @@ class Loop:
 
     async def _step(self) -> None:
         num_background_tokens, self.stepping = self._scheduler.num_background_tokens, True
+        launched = time.perf_counter()
         outcomes = await asyncio.get_running_loop().run_in_executor(self._compute, self._engine.step)
         self.stepping = False
         self.num_tokens += len(outcomes)
-        if self._scheduler.num_background_tokens > num_background_tokens:
-            self._background_moved_at = time.monotonic()
+        began, moved = time.perf_counter(), self._scheduler.num_background_tokens > num_background_tokens
+        self._starved_s = 0.0 if moved else self._starved_s + began - launched
 
-        began = time.perf_counter()
         advanced = [(claim, outcome) for id_, outcome in outcomes if (claim := self.ledger.claims.get(id_))]
         self.ledger.record(outcomes)
         for claim, outcome in advanced:
@@ -108,15 +108,15 @@ class Loop:
         self.accepting = interactive.sequences > 0 and interactive.cache_tokens > 0
         if any(claim.on_trial for claim in self.ledger.claims.values()):
             return
-        if time.monotonic() - self._background_moved_at > STARVATION_S:
-            self._background_moved_at = time.monotonic()
+        if self._starved_s > STARVATION_S:
+            self._starved_s = 0.0
             await self._relieve_background()
         elif min(interactive) > 0:
             self._work_may_wait = False  # before the call, so that a wake-up during it is not lost
             if await self._claim(interactive, background):
                 self._work_may_wait = True
             elif not self._background():
-                self._background_moved_at = time.monotonic()  # none is waiting
+                self._starved_s = 0.0  # none is waiting
 
     async def _relieve_background(self) -> None:
         if not self._background():

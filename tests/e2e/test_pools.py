@@ -2,6 +2,7 @@
 
 import random
 import signal
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -89,12 +90,15 @@ def test_overload_is_counted_for_each_live_worker_over_all_apis(cluster):
 def test_interactive_work_preempts_background_work_which_still_does_not_starve(cluster):
     cluster.worker(faults.starves_soon, max_batch_size=1)
     api = cluster.api()
-    held = api.submit(native(max_new_tokens=300))
+    time.sleep(0.6)  # standing idle is not starving
+    held = api.submit(native(max_new_tokens=8000))
     api.holder(held)
-    queued = api.submit(native(max_new_tokens=30))
-    interactive = [api.submit(native(max_new_tokens=100) | {"priority": "interactive"}) for _ in range(100)]
+    first = api.submit(native(max_new_tokens=10) | {"priority": "interactive"})
+    assert api.job(first, wait=60)["status"] == "completed"
+    assert api.http.delete(f"/jobs/{held}").json()["status"] == "cancelled"
 
-    assert api.job(interactive[0], wait=60)["ended_at"] < api.job(held, wait=60)["ended_at"]
+    interactive = [api.submit(native(max_new_tokens=200) | {"priority": "interactive"}) for _ in range(100)]
+    queued = api.submit(native(max_new_tokens=30))
     assert api.job(queued, wait=60)["status"] == "completed"
     assert api.job(interactive[-1])["status"] == "queued"
     assert api.workers()[0]["preemptions"] >= 1

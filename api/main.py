@@ -11,9 +11,9 @@ import uvloop
 from api.app import create_app
 from api.model import Model
 from api.service import Service
-from common.checkpoint import Checkpoint
 from common.listening import bind, listen, url_of
 from common.queue.connection import connect
+from common.queue.revisions import agreed_checkpoint
 from common.resources import settle_memory
 from common.settings import ApiSettings
 from common.tracing import export_traces
@@ -32,7 +32,7 @@ def run_api(settings: ApiSettings) -> None:
 
 async def _serve(settings: ApiSettings, listener: socket.socket) -> None:
     async with await connect(settings.redis_url) as redis:
-        models = [Model.load(Checkpoint.find(*model), settings) for model in settings.models]
+        models = [Model.load(await agreed_checkpoint(redis, *model, settings), settings) for model in settings.models]
         server = _Server(Service(settings, models, redis))
         settle_memory()
         listen(listener)

@@ -2,21 +2,35 @@
 
 import inspect
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from api.errors import ApiError, invalid
+from api.images.expanding import Expander
+from api.images.marks import Marked, as_parts, mark
+from common import hub
 from common.checkpoint import Checkpoint, reading
 from common.errors import ErrorType, first_line
+from common.generation import Request
+from common.images import VISION, Span
 from common.pretrained import load_config, load_tokenizer, max_total_tokens
 from common.queue.keys import pool_id
 from common.settings import ApiSettings
 
 # TGI generates in rounds of this many tokens, and accepts any request whose first round fits.
 TGI_ROUND_TOKENS = 1024
+
+
+ImageFiles = Mapping[str, bytes]  # by URL
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    images: tuple[bytes, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -29,12 +43,13 @@ class Model:
     pipeline_tag: str | None
     vocab_size: int
     own_limit: int
+    expander: Expander | None  # if it sees
     pool_limit: int | None = None  # what the workers hold, once one has said
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, settings: ApiSettings) -> "Model":
-        config = load_config(checkpoint)
-        tokenizer = load_tokenizer(checkpoint)
+        config = load_config(checkpoint, settings.rope_scaling, settings.rope_factor)
+        tokenizer, sees = load_tokenizer(checkpoint, config), config.model_type in VISION
         tokenizer.chat_template = _find_template(checkpoint, tokenizer.chat_template, settings.tokenizer_config_path)
         return cls(
             checkpoint=checkpoint,
@@ -42,9 +57,10 @@ class Model:
             settings=settings,
             tokenizer=tokenizer,
             added_tokens=tokenizer.get_added_vocab(),
-            pipeline_tag=checkpoint.pipeline_tag(),
-            vocab_size=config.vocab_size,
+            pipeline_tag=hub.pipeline_tag(checkpoint.model_id) if checkpoint.commit else None,
+            vocab_size=config.get_text_config(decoder=True).vocab_size,
             own_limit=max_total_tokens(config, settings.max_total_tokens),
+            expander=Expander(checkpoint, config, tokenizer, settings.max_image_pixels) if sees else None,
         )
 
     @property
@@ -62,16 +78,40 @@ class Model:
             self.max_total_tokens - 1,
         )
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        return self.encode_all([text], add_special_tokens=add_special_tokens)[0]
+    def mark(self, text: str, *, markdown: bool = True) -> Marked:
+        """To a model that does not see, all is text."""
+        return mark(text, markdown=markdown) if self.expander else Marked(text, [])
 
-    def encode_all(self, texts: list[str], *, add_special_tokens: bool = True) -> list[list[int]]:
+    def encode(self, marked: Marked, files: ImageFiles, *, add_special_tokens: bool = True) -> Prompt:
         """Lets go of the GIL. An empty text gets not even a BOS, so that it is refused."""
-        encodings = self.tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
-        return [encoding.ids if text else [] for text, encoding in zip(texts, encodings, strict=True)]
+        text, images = marked.text, tuple(files[url] for url in marked.urls)
+        if self.expander and images:
+            return Prompt(self.expander.encode(text, images, add_special_tokens=add_special_tokens), images)
+        (encoding,) = self.tokenizer.backend_tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return Prompt(encoding.ids if text else [])
+
+    def encode_raw(self, text: str, files: ImageFiles) -> Prompt:
+        """A prompt that has been through no template."""
+        marked = self.mark(text)
+        if self.expander and marked.urls:
+            self.expander.check_text(marked.text)
+        return self.encode(marked, files)
+
+    def check_images(self, requests: Sequence[Request]) -> None:
+        span = self.expander and self.expander.vision.span
+        if sum(len(image) for request in requests for image in request.images) > self.settings.max_image_fetch_size:
+            limit = self.settings.max_image_fetch_size
+            raise invalid(f"the images have more than {limit} bytes, counted once for each sequence")
+        if span is Span.PROMPT and not all(request.images for request in requests):
+            raise invalid(f"{self.id} needs an image in each prompt")
+        if span and any(request.score_prompt and request.images for request in requests):
+            raise invalid(f"{self.id} gives no logprobs for a prompt with images, whose tokens attend both ways")
 
     def decode(self, ids: list[int]) -> str:
         return str(self.tokenizer.backend_tokenizer.decode(ids))
+
+    def spell_out(self, prompt: Prompt) -> str:
+        return str(self.tokenizer.backend_tokenizer.decode(prompt.ids, skip_special_tokens=False))
 
     def pieces(self, text: str, *, add_special_tokens: bool) -> list[dict[str, Any]]:
         """Each token with its part of the text, and where that is in bytes."""
@@ -98,6 +138,8 @@ class Model:
         continuing = last["role"] == "assistant" and bool(last["content"].strip()) and "tool_calls" not in last
         if reserved := variables.keys() & inspect.signature(self.tokenizer.apply_chat_template).parameters.keys():
             raise invalid(f"`chat_template_kwargs` may not set {min(reserved)}")
+        if self.expander and _takes_parts(template):
+            messages = [message | {"content": as_parts(message["content"])} for message in messages]
         try:
             return str(
                 self.tokenizer.apply_chat_template(
@@ -125,9 +167,15 @@ class Model:
             )
         if len(prompt) > self.max_input_tokens:
             raise invalid(f"`inputs` must have less than {self.max_input_tokens} tokens. Given: {len(prompt)}")
-        if min(prompt) < 0 or max(prompt) >= self.vocab_size:
+        image_id = self.expander and self.expander.token_id  # Mllama's is past the vocabulary
+        if min(prompt) < 0 or max({*prompt} - {image_id}, default=0) >= self.vocab_size:
             raise invalid(f"`{field}` has a token id outside the model's vocabulary of {self.vocab_size}")
         return min(max_new_tokens or left, left)
+
+
+def _takes_parts(template: str) -> bool:
+    """One that does not is given the marks as text."""
+    return bool(re.search(r"""\[['"]type['"]\]|\.type\b|\(['"]type['"]""", template))
 
 
 def _find_template(checkpoint: Checkpoint, tokenizers_own: Any, override: Path | None) -> Any:

@@ -14,7 +14,8 @@ from redis.asyncio import Redis
 from api.dialects.base import Body, Order
 from api.errors import ApiError, invalid, not_found, overloaded
 from api.feed import Feed
-from api.model import Model
+from api.images.fetching import Fetcher
+from api.model import ImageFiles, Model
 from api.relay import Relay
 from common.errors import ErrorType
 from common.grammars import deepen_stacks
@@ -47,6 +48,7 @@ class Service:
         self.directory, self.files, self.batches = Directory(redis), Files(redis), Batches(redis)
         self.pool = lru_cache(partial(Jobs, redis))
         self.relay = Relay(redis, self.outages, [self.pool(model.pool) for model in models])
+        self._fetcher = Fetcher(settings)
         deepen_stacks()
         self._tokenizers = ThreadPoolExecutor(settings.validation_workers, thread_name_prefix="tokenizer")
 
@@ -68,9 +70,13 @@ class Service:
         """For tokenizing, rendering templates and checking grammars."""
         return await asyncio.get_running_loop().run_in_executor(self._tokenizers, work)
 
+    async def images(self, body: Body, model: Model) -> ImageFiles:
+        return await self._fetcher.fetch(await self.off_loop(partial(body.image_urls, model))) if model.expander else {}
+
     async def prepare(self, body: Body, lane: Lane, *, direct: bool = False) -> tuple[Job, Order]:
         model = await self.current_model(body.model)
-        order = await self.off_loop(partial(body.translate, model))
+        order = await self.off_loop(partial(body.translate, model, await self.images(body, model)))
+        model.check_images(order.requests)
         ttl_s = DIRECT_TTL_S if direct else self.settings.job_ttl
         return Job(
             keys.new_job_id(model.pool), order.requests, encode(order.dialect), lane, ttl_s, watched=direct

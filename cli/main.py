@@ -21,6 +21,7 @@ from common.resources import collect_garbage_rarely
 from common.settings import ApiSettings, ServeSettings, Settings, WorkerSettings
 
 INTERRUPTED = 130
+DOWNLOAD_SETTINGS = "model_id", "revision", "trust_remote_code", "huggingface_hub_cache"
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +50,16 @@ def batch(arguments: argparse.Namespace) -> None:
     from cli.batch import run_batch
 
     run_batch(arguments.input, arguments.output, arguments.url, arguments.api_key)
+
+
+def download(arguments: argparse.Namespace) -> None:
+    flags = dict(vars(arguments))
+    if models := flags.pop("models"):
+        flags["model_id"] = [*models, *flags.get("model_id", [])]
+    _apply(settings := read_settings(WorkerSettings, flags))
+    from cli.download import run_download
+
+    run_download(settings)
 
 
 class Role(NamedTuple):
@@ -91,10 +102,10 @@ def parse(arguments: list[str]) -> tuple[Callable[[Any], None], Settings | argpa
         close = difflib.get_close_matches(word, map(flag, role.settings.model_fields if role else flags), 1, 0.75)
         mend = f"did you mean {close[0]}?" if close else f"see `tokenmill {name} --help`"
         raise StartupError(f"`{name}` does not take {word}: {mend}")
+    tgi.rename_variables()
     if not role:
         configure_logs(name, "info")
         return flags.pop("tool"), namespace
-    tgi.rename_variables()
     shows_platform, warnings = flags.pop("env", False), tgi.take_unused(flags)
     settings = read_settings(role.settings, flags)
     configure_logs(name, settings.log_level, as_json=settings.json_output)
@@ -136,5 +147,11 @@ def _parser() -> Parser:
     tool.add_argument("--url", default="http://127.0.0.1:3000", help="The server [%(default)s]")
     tool.add_argument("--api-key", default=os.environ.get("API_KEY"), metavar="KEY", help="Its key [$API_KEY]")
     tool.set_defaults(tool=batch)
+
+    summary = "Fetch models, and convert pickled weights, ahead of time"
+    tool = commands.add_parser("download", help=summary, description=f"{summary}.", allow_abbrev=False)
+    tool.add_argument("models", nargs="*", metavar="MODEL", help="The same as --model-id")
+    add_flags(tool, WorkerSettings, DOWNLOAD_SETTINGS)
+    tool.set_defaults(tool=download)
     add_bench(commands)
     return parser

@@ -18,6 +18,7 @@ from cli.tunnel import check_tunnel, open_tunnel
 from common.checkpoint import Checkpoint
 from common.listening import bind, local_host, url_of
 from common.queue.connection import connect
+from common.queue.revisions import agreed_checkpoint
 from common.resources import usable_cores
 from common.settings import ServeSettings
 
@@ -30,9 +31,10 @@ def run_serve(settings: ServeSettings) -> None:
         check_tunnel(settings)
     with ExitStack() as stack:
         redis = None if settings.redis_url else stack.enter_context(private_redis(settings.data_dir))
-        if not redis:
-            asyncio.run(_check_redis(settings.redis_url))
-        checkpoints = [Checkpoint.find(*model) for model in settings.models]
+        if redis:
+            checkpoints = [Checkpoint.find(*model, settings.trust_remote_code) for model in settings.models]
+        else:
+            checkpoints = asyncio.run(_agree_with_others(settings))
         for checkpoint in checkpoints:
             checkpoint.fetch_weights(settings.weights_cache_override)
 
@@ -86,6 +88,11 @@ def _count_gpus(settings: ServeSettings) -> int:
         return 0
     probe = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
     return int(subprocess.run(probe, capture_output=True, check=False).stdout or 0)
+
+
+async def _agree_with_others(settings: ServeSettings) -> list[Checkpoint]:
+    async with await connect(settings.redis_url) as redis:
+        return [await agreed_checkpoint(redis, *model, settings) for model in settings.models]
 
 
 async def _check_redis(url: str | None) -> None:

@@ -18,7 +18,6 @@ class Unused(NamedTuple):
 _CHUNKED = Unused("prompts are read in chunks between decodes")
 _PLUMBING = Unused("our processes talk through Redis")
 _NGROK_0_9 = Unused("it is gone from TGI too; use --ngrok-edge", refused=True)
-_ROTARY = Unused("the rotary scaling is that of config.json", refused=True)
 
 UNUSED = {
     "waiting_served_ratio": _CHUNKED,
@@ -33,10 +32,7 @@ UNUSED = {
     "attention": Unused("--kernels chooses the attention"),
     "tgi_wiggle_room": Unused("--cache-memory-fraction sizes the cache"),
     "kv_cache_dtype": Unused("the cache has the activations' precision", refused=True),
-    "rope_scaling": _ROTARY,
-    "rope_factor": _ROTARY,
     "lora_adapters": Unused("adapters are not served; merge one into its base", refused=True),
-    "trust_remote_code": Unused("no remote code is run", refused=True, harmless=("false", "0"), is_switch=True),
     "ngrok_domain": _NGROK_0_9,
     "ngrok_username": _NGROK_0_9,
     "ngrok_password": _NGROK_0_9,

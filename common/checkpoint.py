@@ -1,20 +1,21 @@
 """Finds a model's files, on the Hub or in a folder, at one fixed revision."""
 
+import glob
 import hashlib
 import json
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import huggingface_hub
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RevisionNotFoundError
-from huggingface_hub.utils.tqdm import disable_progress_bars
-
+from common import hub
 from common.errors import StartupError, first_line
 
-WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+USUAL_WEIGHTS = "model.safetensors", "pytorch_model.bin"
+NOT_WEIGHTS = re.compile("arguments|args|train|optimizer|scheduler|scaler|rng_state|consolidated|adapter|openvino")
 DESCRIPTIONS = [
     "config.json",
     "generation_config.json",
@@ -23,10 +24,14 @@ DESCRIPTIONS = [
     "added_tokens.json",
     "vocab.*",
     "merges.txt",
+    "*piece*.model",
+    "*.spm",
+    "*.tiktoken",
     "chat_template.*",
     "additional_chat_templates/*.jinja",
     "processor_config.json",
-    WEIGHTS_INDEX,
+    "preprocessor_config.json",
+    *(f"{name}.index.json" for name in USUAL_WEIGHTS),
 ]
 
 log = logging.getLogger(__name__)
@@ -37,16 +42,19 @@ class Checkpoint:
     model_id: str
     commit: str | None  # None for a folder
     folder: Path  # holds all but the weights, which `fetch_weights` adds
+    trusts_code: bool = False
 
     @classmethod
-    def find(cls, model_id: str, revision: str | None = None) -> "Checkpoint":
+    def find(cls, model_id: str, revision: str | None = None, trusts_code: bool = False) -> "Checkpoint":
         if (folder := Path(model_id).expanduser()).is_dir():
-            checkpoint = cls(model_id, None, folder)
+            checkpoint = cls(model_id, None, folder, trusts_code)
         elif model_id.startswith((".", "/", "~")):
             raise StartupError(f"there is no folder {model_id}: give --model-id a folder or a Hub id")
         else:
-            folder = _download(model_id, revision, DESCRIPTIONS, show_progress=False)
-            checkpoint = cls(model_id, folder.name, folder)
+            folder = hub.download(model_id, revision, DESCRIPTIONS + ["*.py"] * trusts_code, show_progress=False)
+            checkpoint = cls(model_id, folder.name, folder, trusts_code)
+            if not revision:
+                log.warning("%s has no pinned revision, and may change: add --revision %s", model_id, folder.name)
         if not (folder / "config.json").is_file():
             raise StartupError(f"{model_id} has no config.json: give --model-id a model saved by transformers")
         return checkpoint
@@ -55,8 +63,9 @@ class Checkpoint:
         """The same wherever the same model is served. A folder is known by samples of its files, not its path."""
         if self.commit:
             return f"{self.model_id}@{self.commit}"
+        described = {path for pattern in DESCRIPTIONS for path in self.folder.glob(pattern)}
         digest = hashlib.sha256()
-        for path in sorted(path for pattern in (*DESCRIPTIONS, "*.safetensors") for path in self.folder.glob(pattern)):
+        for path in sorted(described | {self.folder / name for name in self._weight_names(_listed(self.folder))}):
             if path.is_file():
                 size = path.stat().st_size
                 with path.open("rb") as file:
@@ -65,31 +74,40 @@ class Checkpoint:
                         digest.update(file.read(4096))
         return digest.hexdigest()
 
+    def settings(self, name: str) -> dict[str, Any]:
+        """What a JSON file holds, or nothing if there is no such file."""
+        with reading(f"the {name} of {self.model_id}"):
+            return {**json.loads(path.read_bytes())} if (path := self.folder / name).exists() else {}
+
     def fetch_weights(self, override: Path | None = None) -> list[Path]:
-        """`override` is a folder that already holds them."""
-        names, folder = self._weight_names(), override or self.folder
-        if self.commit and not override and not all((folder / name).exists() for name in names):
+        """They may be pickles. `override` is a folder that already holds them."""
+        folder = override or self.folder
+        names = self._weight_names(_listed(folder))
+        if self.commit and not override and not (names and all((folder / name).exists() for name in names)):
             log.info("Downloading the weights of %s", self.model_id)
-            _download(self.model_id, self.commit, names, show_progress=True)
-        for name in names:
+            if names := self._weight_names(hub.list_files(self.model_id, self.commit)):
+                hub.download(self.model_id, self.commit, [*map(glob.escape, names)], show_progress=True)
+        for name in names or USUAL_WEIGHTS:
             if not (folder / name).is_file():
-                raise StartupError(
-                    f"{override or self.model_id} has no {name}: use a complete checkpoint in safetensors format"
-                )
+                raise StartupError(f"{override or self.model_id} has no {name}: use a complete checkpoint")
         return [folder / name for name in names]
 
-    def pipeline_tag(self) -> str | None:
-        """What the Hub says that the model is for, if it can be asked."""
-        try:
-            return huggingface_hub.model_info(self.model_id, timeout=3).pipeline_tag if self.commit else None
-        except Exception:  # the tag is a nicety, and the Hub's client has many ways to be offline
-            return None
-
-    def _weight_names(self) -> list[str]:
-        if not (index := self.folder / WEIGHTS_INDEX).exists():
-            return [WEIGHTS]
-        with reading(f"the {WEIGHTS_INDEX} of {self.model_id}"):
-            return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    def _weight_names(self, files: Collection[str]) -> list[str]:
+        """Those of one format, safetensors if there are any, and nothing that training left beside them."""
+        for usual in USUAL_WEIGHTS:
+            suffix, index = Path(usual).suffix, f"{usual}.index.json"
+            others = sorted(name for name in files if name.endswith(suffix) and "/" not in name)
+            if not (others := [name for name in others if not NOT_WEIGHTS.search(name)]):
+                continue  # an index may be left over from another format
+            if usual in others:
+                return [usual]
+            if not (self.folder / index).exists():
+                return _all_shards(others)
+            with reading(f"the {index} of {self.model_id}"):
+                return sorted({str(name) for name in self.settings(index)["weight_map"].values()})
+        return _all_shards(
+            [name for name in files if re.fullmatch("[^/]*[.]pt", name) and not NOT_WEIGHTS.search(name)]
+        )
 
 
 @contextmanager
@@ -97,24 +115,19 @@ def reading(what: str) -> Iterator[None]:
     """Libraries raise all manner of exceptions at a damaged file."""
     try:
         yield
+    except StartupError:
+        raise
     except Exception as error:
         raise StartupError(f"{what} cannot be read ({first_line(error)}): check the model's files") from error
 
 
-def _download(model_id: str, revision: str | None, patterns: list[str], *, show_progress: bool) -> Path:
-    try:
-        with nullcontext() if show_progress else disable_progress_bars():
-            return Path(huggingface_hub.snapshot_download(model_id, revision=revision, allow_patterns=patterns))
-    except RevisionNotFoundError as error:
-        raise StartupError(f"{model_id} has no revision {revision}: check --revision") from error
-    except Exception as error:
-        cause = error.__cause__ if isinstance(error.__cause__, HfHubHTTPError) else error
-        refused = isinstance(cause, HfHubHTTPError) and cause.response.status_code in (401, 403, 404)
-        if refused or isinstance(error, HFValidationError):
-            raise StartupError(
-                f"the model {model_id} is neither a folder nor open to us on the Hub at {revision or 'main'}: "
-                "check --model-id and --revision, and set HF_TOKEN if it is private or gated"
-            ) from error
-        raise StartupError(
-            f"{model_id} cannot be downloaded ({first_line(error)}): check the network, or give --model-id a folder"
-        ) from error
+def _listed(folder: Path) -> list[str]:
+    return [path.name for path in folder.glob("[!.]*") if path.is_file()]
+
+
+def _all_shards(names: list[str]) -> list[str]:
+    """Where there is no index, a name such as `model-00001-of-00003` tells which others there must be."""
+    implied = set(names)
+    for match in filter(None, (re.fullmatch(r"(.*-)(\d+)(-of-(\d{1,5})\.\w+)", name) for name in names)):
+        implied |= {f"{match[1]}{number:0{len(match[2])}}{match[3]}" for number in range(1, int(match[4]) + 1)}
+    return sorted(implied)

@@ -38,6 +38,7 @@ class Request:
     score_prompt: bool = False
     grammar: str | None = None  # in llguidance's form
     stop_until: str | None = None  # once this text has come, as at the start of a tool call, stop strings are off
+    images: tuple[bytes, ...] = ()  # files, in the order of their tokens in the prompt
 
 
 class FinishReason(StrEnum):

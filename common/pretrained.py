@@ -2,32 +2,78 @@
 
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer
+import transformers
+from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer
 
 from common.checkpoint import Checkpoint, reading
 from common.errors import StartupError
+from common.python_tokenizer import PythonTokenizer
+
+DEFAULT_CONTEXT = 2048  # of a model whose positions have no end
+OLD_FALCONS = "RefinedWeb", "RefinedWebModel"
+OLD_FALCON_NAMES = {"n_layer": "num_hidden_layers", "n_head": "num_attention_heads", "n_head_kv": "num_kv_heads"}
+NOW_BUILT_IN = "RWForCausalLM", "MPTForCausalLM", "GPT2LMHeadCustomModel"
 
 
-def load_config(checkpoint: Checkpoint) -> Any:
+def load_config(checkpoint: Checkpoint, rope_scaling: str | None = None, rope_factor: float | None = None) -> Any:
+    stored = checkpoint.settings("config.json")
     with reading(f"the config.json of {checkpoint.model_id}"):
-        return AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        if (kind := stored.get("model_type")) in OLD_FALCONS:
+            fields = {OLD_FALCON_NAMES.get(name, name): value for name, value in stored.items() if name != "model_type"}
+            fields = {"multi_query": False} | fields | {"new_decoder_architecture": kind == "RefinedWeb"}
+            config = AutoConfig.for_model("falcon", **fields)
+        elif kind in CONFIG_MAPPING or (needs_own_code(checkpoint) and checkpoint.trusts_code):
+            trusted = checkpoint.trusts_code and needs_own_code(checkpoint)
+            config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=trusted)
+        else:
+            mend = "read its code, and add --trust-remote-code" if "auto_map" in stored else "upgrade transformers"
+            raise StartupError(f"transformers does not know the model type {kind} of {checkpoint.model_id}: {mend}")
+    if rope_scaling or rope_factor:
+        _scale_rotary(config.get_text_config(), rope_scaling or "linear", rope_factor or 1.0)
+    return config
 
 
-def load_tokenizer(checkpoint: Checkpoint) -> Any:
+def needs_own_code(checkpoint: Checkpoint) -> bool:
+    """Many checkpoints still carry the code of a model that transformers has had for years."""
+    stored = checkpoint.settings("config.json")
+    named = (str(path).rpartition(".")[2] for auto, path in stored.get("auto_map", {}).items() if auto.endswith("LM"))
+    is_known = stored.get("model_type") in (*CONFIG_MAPPING, *OLD_FALCONS)
+    return any(not is_known or not (name in NOW_BUILT_IN or name in dir(transformers)) for name in named)
+
+
+def load_tokenizer(checkpoint: Checkpoint, config: Any) -> Any:
     with reading(f"the tokenizer of {checkpoint.model_id}"):
-        tokenizer: Any = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
-        # A tokenizer saved after training may still cut and pad.
-        tokenizer.backend_tokenizer.no_truncation()
-        tokenizer.backend_tokenizer.no_padding()
+        options = {"config": config, "trust_remote_code": checkpoint.trusts_code}
+        tokenizer: Any = AutoTokenizer.from_pretrained(checkpoint.folder, **options)
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            tokenizer.backend_tokenizer = PythonTokenizer(tokenizer)
+        else:  # one that was saved after training may still cut and pad
+            tokenizer.backend_tokenizer.no_truncation()
+            tokenizer.backend_tokenizer.no_padding()
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # given no files, transformers makes an empty one
         raise StartupError(f"{checkpoint.model_id} has no tokenizer: put its tokenizer.json beside the weights")
     return tokenizer
 
 
 def max_total_tokens(config: Any, wanted: int | None) -> int:
-    context = getattr(config, "max_position_embeddings", None)
-    if context is None and wanted is None:
-        raise StartupError("the model's config gives no context length: set --max-total-tokens")
-    if context and wanted and wanted > context:
+    text = config.get_text_config(decoder=True)
+    context = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+    if not context or context < 0:
+        return wanted or DEFAULT_CONTEXT
+    if (rotary := getattr(text, "rope_parameters", None) or {}).get("rope_type") == "dynamic":
+        context = int(context * rotary["factor"])
+    if wanted and wanted > context:
         raise StartupError(f"--max-total-tokens {wanted} is more than the model's context: use {context} or less")
-    return int(wanted or context or 0)
+    return int(wanted or context)
+
+
+def _scale_rotary(config: Any, scaling: str, factor: float) -> None:
+    parameters = getattr(config, "rope_parameters", None)
+    if not parameters or getattr(config, "alibi", False):
+        raise StartupError(f"a {config.model_type} model has no rotary to scale: leave out --rope-scaling and -factor")
+    parameters = parameters.get("full_attention", parameters)  # the layers with a window see no further than before
+    if (own := parameters["rope_type"]) not in ("default", "linear", "dynamic"):
+        raise StartupError(f"the model has its own rotary scaling, {own}: leave out --rope-scaling and --rope-factor")
+    parameters.update(rope_type=scaling, factor=float(factor))
+    if scaling == "linear":
+        config.max_position_embeddings = int(config.max_position_embeddings * factor)

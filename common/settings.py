@@ -60,6 +60,12 @@ class Settings(BaseSettings):
     """A Hub id, with or without `@revision`, or a folder. `serve` and `api` take several; the first is the default"""
     revision: str | None = None
     """The branch, tag or commit of a model that names none. Unset: main"""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with a model, if transformers has none for it"""
+    rope_scaling: Literal["linear", "dynamic"] | None = None
+    """Stretch the rotary positions, and the context with them. Unset: linear, if there is a factor"""
+    rope_factor: Annotated[float, Field(ge=1, le=1024)] | None = None
+    """By how much"""
     redis_url: str | None = None
     """redis://, rediss://, unix:// or redis+sentinel://. Unset: a private Redis for `serve`, else localhost"""
     max_total_tokens: Annotated[int, Field(ge=2)] | None = None
@@ -134,6 +140,14 @@ class ApiSettings(Settings):
     """The most alternatives that a request may ask for with each token"""
     payload_limit: PositiveInt = 2_000_000
     """The most bytes in a request's body"""
+    max_images: Annotated[int, Field(ge=0)] = 16
+    """The most images in a request"""
+    max_image_fetch_size: PositiveInt = 20_000_000
+    """The most bytes of images in a request, counted once for each of its sequences"""
+    max_image_pixels: PositiveInt = 50_000_000
+    """The most pixels in a request's images together"""
+    image_fetch_timeout: PositiveFloat = 10
+    """Seconds for fetching all of a request's images"""
     validation_workers: PositiveInt = 2
     """Threads that tokenize"""
     queue_timeout: PositiveFloat = 120
@@ -149,7 +163,7 @@ class ApiSettings(Settings):
     webhook_secret: str | None = None
     """Signs webhooks: `whsec_` and 24 or more random bytes in base64. Unset: webhooks are refused"""
     allow_network: Annotated[tuple[IPv4Network | IPv6Network, ...], NoDecode, BeforeValidator(_split)] = ()
-    """A private network that webhooks may go to, such as 10.0.0.0/8. Takes several"""
+    """A private network that webhooks may go to and images come from, such as 10.0.0.0/8. Takes several"""
 
     @field_validator("webhook_secret")
     @classmethod

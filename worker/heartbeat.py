@@ -35,7 +35,7 @@ class Heartbeat:
         while True:
             await asyncio.sleep(INTERVAL_S if self._loop.ledger.claims else IDLE_INTERVAL_S)
             # A slow step gets on, kernel by kernel. A stuck one does not, and loses its sequences.
-            progress = self._loaded.kernels.progress()
+            progress = self._loaded.engine.model.progress()
             if progress != last_progress or not self._loop.stepping:
                 beats_missed = 0
                 await self.beat()
@@ -57,18 +57,18 @@ class Heartbeat:
         self._loop.look_for_work()  # nobody is woken when a lease lapses
 
     def _status(self) -> WorkerStatus:
-        scheduler, kernels = self._loaded.engine.scheduler, self._loaded.kernels
+        scheduler, placement = self._loaded.engine.scheduler, self._loaded.engine.model.placement
         pool, page_size = scheduler.pool, scheduler.capacity.page_size
         pages_used = pool.num_pages - pool.num_free
         return WorkerStatus(
             id=self._queue.worker_id,
             pid=os.getpid(),
             model_id=self._loaded.model_id,
-            device=str(kernels.device),
+            device=str(placement.device),
             dtype=self._loaded.dtype,
-            kernels=kernels.name,
-            runner="decoder",
-            shards=kernels.shard.count,
+            kernels=placement.kernels,
+            runner=placement.runner,
+            shards=placement.num_shards,
             max_total_tokens=scheduler.capacity.max_length,
             accepting=self._loop.accepting,
             running=len(scheduler.running),

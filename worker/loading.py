@@ -1,16 +1,18 @@
 """From settings to a warmed-up engine."""
 
-import json
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from common.checkpoint import Checkpoint, reading
-from common.errors import first_line
-from common.pretrained import load_config, load_tokenizer, max_total_tokens
+from common.checkpoint import Checkpoint
+from common.errors import StartupError, first_line
+from common.generation import Request
+from common.images import VISION, load_image_processor
+from common.pretrained import load_config, load_tokenizer, max_total_tokens, needs_own_code
 from common.resources import free_memory_bytes, usable_cores
 from common.settings import WorkerSettings
 from worker.building.decoder import Source, precision
@@ -20,10 +22,12 @@ from worker.building.shards import build
 from worker.engine.detokenizer import Vocabulary
 from worker.engine.engine import Engine
 from worker.engine.grammar import Grammars
-from worker.kernels.choice import choose_device
-from worker.kernels.interface import Kernels
+from worker.kernels.choice import choose_device, torch_threads
+from worker.models.context import Sight
 from worker.models.families import describe
-from worker.models.spec import Spec
+from worker.models.interface import Model
+from worker.models.spec import Inexpressible
+from worker.weights.pickles import as_safetensors
 from worker.weights.reader import Weights
 
 log = logging.getLogger(__name__)
@@ -33,29 +37,75 @@ log = logging.getLogger(__name__)
 class Loaded:
     engine: Engine
     grammars: Grammars | None
-    kernels: Kernels
+    look: Callable[[Request], Sight] | None  # slow, and may run beside the engine's steps
     model_id: str
     dtype: str
 
 
+class _Built(NamedTuple):
+    model: Model
+    precision: str
+    tower: Any  # the module that has it, if the model sees
+
+
 def load(checkpoint: Checkpoint, settings: WorkerSettings) -> Loaded:
     started = time.monotonic()
-    config = load_config(checkpoint)
-    spec, options = describe(config), options_of(settings)
-    context = max_total_tokens(config, settings.max_total_tokens)
-    vocabulary = load_vocabulary(checkpoint, config)
-    weights = Weights(checkpoint.fetch_weights(settings.weights_cache_override))
-    source = Source(checkpoint.model_id, spec, weights, context)
-    model = build(source, options)
-    grammars = None if settings.disable_grammar_support else _grammars(vocabulary, spec)
+    config, options = load_config(checkpoint, settings.rope_scaling, settings.rope_factor), options_of(settings)
+    context, vocabulary = max_total_tokens(config, settings.max_total_tokens), load_vocabulary(checkpoint, config)
+    weights = Weights(as_safetensors(checkpoint.fetch_weights(settings.weights_cache_override)))
+    has_own_code = checkpoint.trusts_code and needs_own_code(checkpoint)
+    if getattr(config, "quantization_config", None):
+        raise StartupError("a quantized checkpoint is not supported: use the model's 16- or 32-bit weights")
+    try:
+        if has_own_code:
+            raise Inexpressible("the code that comes with it")
+        built = _on_decoder(checkpoint.model_id, config, weights, context, options)
+    except Inexpressible as obstacle:
+        log.info("Loading %s on transformers' modules, since our decoder lacks %s", checkpoint.model_id, obstacle)
+        built = _on_modules(config, weights, context, options, vocabulary, has_own_code)
+
+    model, capacity = built.model, built.model.capacity
+    grammars = None if settings.disable_grammar_support else _grammars(vocabulary, model.vocab_size)
+    look = _looker(built.tower, checkpoint, options.threads) if built.tower else None
     log.info(
         "Loaded in %.1f s. The KV cache holds %d tokens, and a sequence up to %d",
         time.monotonic() - started,
-        model.capacity.num_pages * model.capacity.page_size,
-        model.capacity.max_length,
+        capacity.num_pages * capacity.page_size,
+        capacity.max_length,
     )
-    engine = Engine(model, vocabulary, share_prefixes=settings.prefix_caching)
-    return Loaded(engine, grammars, model.kernels, checkpoint.model_id, precision(source, options))
+    engine = Engine(model, vocabulary, share_prefixes=settings.prefix_caching and model.placement.runner == "decoder")
+    return Loaded(engine, grammars, look, checkpoint.model_id, built.precision)
+
+
+def _on_decoder(name: str, config: Any, weights: Weights, context: int, options: Options) -> _Built:
+    if config.model_type not in VISION:
+        source = Source(name, describe(config), weights, context)
+        return _Built(build(source, options), precision(source, options), tower=None)
+
+    # transformers' models take seconds to import, so only those who need them do.
+    from worker.building.vision import describe_text, load_tower_alone, longest_span
+    from worker.models.borrowed.modules import choose_dtype
+
+    source = Source(name, describe_text(config, weights), weights, context, longest_span(config, context))
+    dtype = choose_dtype(config, options.device, None if options.device.type == "cpu" else options.dtype)
+    tower = load_tower_alone(config, weights, options.device, dtype)  # first, since the cache takes what is left
+    return _Built(build(source, options), precision(source, options), tower)
+
+
+def _on_modules(
+    config: Any, weights: Weights, context: int, options: Options, vocabulary: Vocabulary, has_own_code: bool
+) -> _Built:
+    from worker.building.runner import build_runner, load_calls
+
+    calls = load_calls(config, weights, options, vocabulary.start_ids, has_own_code)
+    tower = calls.module.model if config.model_type in VISION else None
+    return _Built(build_runner(calls, context, options), str(calls.module.dtype).removeprefix("torch."), tower)
+
+
+def _looker(module: Any, checkpoint: Checkpoint, num_threads: int) -> Callable[[Request], Sight]:
+    from worker.models.borrowed.tower import Tower
+
+    return torch_threads(num_threads)(Tower(module, load_image_processor(checkpoint)).look)
 
 
 def options_of(settings: WorkerSettings) -> Options:
@@ -74,21 +124,29 @@ def options_of(settings: WorkerSettings) -> Options:
 
 
 def load_vocabulary(checkpoint: Checkpoint, config: Any) -> Vocabulary:
-    tokenizer = load_tokenizer(checkpoint)
+    tokenizer, generation = load_tokenizer(checkpoint, config), checkpoint.settings("generation_config.json")
+
+    def named(name: str) -> list[int]:
+        places = (
+            generation.get(name),
+            getattr(config if generation else config.get_text_config(decoder=True), name, None),
+        )
+        return [id_ for ids in places for id_ in (ids if isinstance(ids, list) else [ids]) if id_ is not None]
+
     flagged = {id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
-    named_eos = [tokenizer.eos_token_id, config.eos_token_id]
-    if (path := checkpoint.folder / "generation_config.json").exists():
-        with reading(f"the {path.name} of {checkpoint.model_id}"):
-            named_eos.append(json.loads(path.read_bytes()).get("eos_token_id"))
-    eos_ids = {id_ for named in named_eos for id_ in (named if isinstance(named, list) else [named])} - {None}
+    eos_ids = frozenset({*named("eos_token_id"), tokenizer.eos_token_id} - {None})
+    start_ids: tuple[int, ...] = ()
+    if config.is_encoder_decoder:
+        first = (named("decoder_start_token_id") or named("bos_token_id") or named("pad_token_id") or [0])[0]
+        start_ids = first, *named("forced_bos_token_id")[:1]
     return Vocabulary(
-        tokenizer.backend_tokenizer, frozenset({*flagged, *tokenizer.all_special_ids}), frozenset(eos_ids)
+        tokenizer.backend_tokenizer, frozenset({*flagged, *tokenizer.all_special_ids}), eos_ids, start_ids
     )
 
 
-def _grammars(vocabulary: Vocabulary, spec: Spec) -> Grammars | None:
+def _grammars(vocabulary: Vocabulary, vocab_size: int) -> Grammars | None:
     try:
-        return Grammars(vocabulary, spec.vocab_size)
+        return Grammars(vocabulary, vocab_size)
     except ValueError as error:
         log.warning("Grammars and tools will fail, since llguidance cannot use this tokenizer: %s", first_line(error))
         return None

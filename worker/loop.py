@@ -9,11 +9,11 @@ from common.generation import Room
 from common.queue.claims import Claim, Claims
 from common.queue.connection import Outages
 from common.queue.messages import Lane
-from worker.engine.engine import Engine, Failure
-from worker.engine.grammar import Grammars
+from worker.engine.engine import Failure
 from worker.engine.sequence import Priority
 from worker.intake import Intake, priority_of
 from worker.ledger import Ledger
+from worker.loading import Loaded
 from worker.telemetry import Telemetry
 
 STARVATION_S = 10.0  # after steps that took this long and did no background work, one background sequence is promoted
@@ -32,19 +32,19 @@ class Loop:
     Nothing but `run` changes the engine, and only between steps, so it needs no lock.
     """
 
-    def __init__(self, engine: Engine, grammars: Grammars | None, queue: Claims, outages: Outages) -> None:
+    def __init__(self, loaded: Loaded, queue: Claims, outages: Outages) -> None:
         self.ledger = Ledger(queue, outages, self._on_over)
         self.telemetry = Telemetry()
         self.stepping = False
         self.accepting = True
         self.num_tokens = 0
-        self._engine = engine
-        self._scheduler = engine.scheduler
+        self._engine = loaded.engine
+        self._scheduler = loaded.engine.scheduler
         self._queue = queue
         self._outages = outages
         self._compute = ThreadPoolExecutor(1, thread_name_prefix="engine")
         self._wake = asyncio.Event()
-        self._intake = Intake(engine, grammars, self._wake.set)
+        self._intake = Intake(loaded, self._wake.set)
         self._over: list[Claim] = []
         self._phase = Phase.SERVING
         self._work_may_wait = True

@@ -10,11 +10,11 @@ import socket
 import uvloop
 from redis.asyncio import Redis
 
-from common.checkpoint import Checkpoint
 from common.errors import StartupError, first_line
 from common.queue.claims import Claims
 from common.queue.connection import Outages, connect
 from common.queue.keys import Key, pool_id
+from common.queue.revisions import agreed_checkpoint
 from common.queue.subscriber import Subscriber
 from common.resources import settle_memory
 from common.settings import WorkerSettings
@@ -33,7 +33,7 @@ def run_worker(settings: WorkerSettings) -> None:
         export_traces(settings.otlp_endpoint, settings.otlp_service_name)
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         redis = runner.run(connect(settings.redis_url))
-        checkpoint = Checkpoint.find(*settings.models[0])
+        checkpoint = runner.run(agreed_checkpoint(redis, *settings.models[0], settings))
         loaded = load(checkpoint, settings)
         settle_memory()
         runner.run(serve(loaded, redis, pool_id(checkpoint.identity()), settings.graceful_termination_timeout))
@@ -43,7 +43,7 @@ async def serve(loaded: Loaded, redis: Redis, pool: str, grace_s: float) -> None
     """Until SIGTERM or SIGINT, and then until the running requests have ended or been handed over."""
     queue = Claims(redis, pool, f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}")
     outages = Outages()
-    loop = Loop(loaded.engine, loaded.grammars, queue, outages)
+    loop = Loop(loaded, queue, outages)
     heartbeat = Heartbeat(loop, loaded, queue, outages)
     subscriber = Subscriber(redis, outages)
     subscriber.subscribe(queue.key(Key.WAKE), loop)

@@ -9,7 +9,7 @@ from msgspec import Struct
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from api.errors import ApiError, invalid
-from api.model import Model
+from api.model import ImageFiles, Model
 from common.generation import Request, Token
 
 Json = dict[str, Any]
@@ -85,7 +85,11 @@ class Body(Fields, ABC):
     """Looked at only if several are served. Unset, `tgi` and `dummy` mean the first"""
 
     @abstractmethod
-    def translate(self, model: Model) -> Order:
+    def image_urls(self, model: Model) -> list[str]:
+        """Those whose files `translate` needs."""
+
+    @abstractmethod
+    def translate(self, model: Model, files: ImageFiles) -> Order:
         """Tokenize and check. Slow for a long prompt, so not for the event loop."""
 
 

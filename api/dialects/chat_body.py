@@ -1,8 +1,8 @@
 """OpenAI's chat completions: the request."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field
+from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, model_validator
 
 from api.chat.grammar import TurnGrammar
 from api.chat.parser import Thinking
@@ -11,19 +11,38 @@ from api.chat.syntax import END_THINK, THINK, CallSyntax
 from api.dialects.base import Count, Fields, Json, Order, PositiveCount, check_alternatives
 from api.dialects.chat import Chat
 from api.dialects.openai import OpenAiBody
-from api.errors import ApiError
+from api.errors import ApiError, invalid
 from api.grammars import Format, checked
-from api.model import Model
+from api.images.marks import MARK, Marked
+from api.model import ImageFiles, Model, Prompt
 from common.errors import ErrorType
 
 MAX_TOOLS = 128
 
 
-class TextPart(Fields):
-    unsupported: ClassVar = {"image_url": ()}
+class ImageUrl(Fields):
+    url: str
+    """http, https, or `data:<type>;base64,<data>`"""
 
-    type: Literal["text", "refusal"]
-    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
+
+class Part(Fields):
+    type: Literal["text", "refusal", "image_url"]
+    text: str | None = Field(default=None, validation_alias=AliasChoices("text", "refusal"))
+    image_url: (
+        Annotated[ImageUrl, BeforeValidator(lambda url: {"url": url} if isinstance(url, str) else url)] | None
+    ) = None
+
+    @model_validator(mode="after")
+    def _has_its_content(self) -> Self:
+        field = "image_url" if self.type == "image_url" else "text"
+        if getattr(self, field) is None or (field == "text" and self.image_url):
+            raise ValueError(f"a part of type {self.type} should have `{field}`, and nothing else")
+        return self
+
+    def marked(self, model: Model, *, markdown: bool) -> Marked:
+        if self.image_url and not model.expander:
+            raise invalid(f"`image_url` is not supported, since {model.id} takes no images")
+        return Marked(MARK, [self.image_url.url]) if self.image_url else model.mark(self.text or "", markdown=markdown)
 
 
 def _as_parts(content: Any) -> Any:
@@ -39,7 +58,7 @@ def _as_name(choice: Any) -> Any:
     return choice
 
 
-Content = Annotated[list[TextPart], BeforeValidator(_as_parts, json_schema_input_type=str | list[TextPart])]
+Content = Annotated[list[Part], BeforeValidator(_as_parts, json_schema_input_type=str | list[Part])]
 
 
 class CalledFunction(Fields):
@@ -61,9 +80,14 @@ class Message(Fields):
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
 
-    def for_template(self) -> Json:
-        given = {key: value for key, value in self.model_dump().items() if value}
-        return given | {"role": self.role, "content": "".join(part.text for part in self.content)}
+    def marked(self, model: Model) -> Marked:
+        """Markdown in what a model or a tool wrote is only text."""
+        parts = [part.marked(model, markdown=self.role == "user") for part in self.content]
+        return Marked("".join(part.text for part in parts), [url for part in parts for url in part.urls])
+
+    def for_template(self, model: Model) -> Json:
+        given = {key: value for key, value in self.model_dump(exclude={"content"}).items() if value}
+        return given | {"role": self.role, "content": self.marked(model).text}
 
 
 class Function(Fields):
@@ -103,12 +127,21 @@ class ChatBody(OpenAiBody):
     chat_template_kwargs: Json = Field(default_factory=dict)
     """Variables for the template, such as `enable_thinking`"""
 
+    def image_urls(self, model: Model) -> list[str]:
+        return [url for message in self.messages for url in message.marked(model).urls]
+
     def prompt(self, model: Model) -> tuple[str, CallSyntax]:
         tools = [] if self.tool_choice == "none" else [tool.model_dump(exclude_none=True) for tool in self.tools]
-        messages = [message.for_template() for message in self.messages]
+        messages = [message.for_template(model) for message in self.messages]
+        if model.expander and self.image_urls(model):
+            model.expander.check_text("\n".join(message["content"] for message in messages))
         return render(model, messages, tools, self.tool_prompt, self.chat_template_kwargs)
 
-    def translate(self, model: Model) -> Order:
+    def encode(self, text: str, model: Model, files: ImageFiles) -> Prompt:
+        """The template has put the special tokens in."""
+        return model.encode(Marked(text, self.image_urls(model)), files, add_special_tokens=False)
+
+    def translate(self, model: Model, files: ImageFiles) -> Order:
         self._check_size(1, model)
         schemas = self._callable()
         text, syntax = self.prompt(model)
@@ -118,7 +151,7 @@ class ChatBody(OpenAiBody):
         requests = (self.model_copy(update={"stop": []}) if forced else self)._requests(
             model,
             "messages",
-            [model.encode(text, add_special_tokens=False)],  # the template has put them in
+            [self.encode(text, model, files)],
             num_alternatives=wanted if self.logprobs else 0,
             stop_until=syntax.opener if schemas else None,
             grammar=self._grammar(model, TurnGrammar(model.added_tokens, thinking), syntax, schemas),

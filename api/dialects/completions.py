@@ -10,14 +10,14 @@ from api.dialects.holdback import HoldBack
 from api.dialects.openai import OpenAi, OpenAiBody, finish_reason
 from api.errors import ApiError, invalid
 from api.grammars import Format, checked
-from api.model import Model
+from api.model import ImageFiles, Model, Prompt
 from common.errors import ErrorType
 from common.generation import PromptToken, Token
 
-Prompt = str | list[int]
+Given = str | list[int]
 
 
-def _prompt_list(value: Any) -> list[Prompt]:
+def _prompt_list(value: Any) -> list[Given]:
     def is_prompt(item: Any) -> bool:
         return isinstance(item, str) or (isinstance(item, list) and all(type(id_) is int for id_ in item))
 
@@ -31,7 +31,7 @@ class CompletionBody(OpenAiBody):
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Once upon a time", "max_tokens": 20}]})
     unsupported: ClassVar = {"best_of": (1,)}
 
-    prompt: Annotated[list[Prompt], PlainValidator(_prompt_list, json_schema_input_type=Prompt | list[Prompt])]
+    prompt: Annotated[list[Given], PlainValidator(_prompt_list, json_schema_input_type=Given | list[Given])]
     max_tokens: Count | None = None
     """Unset: until the model ends its text or the context is full. 0, with `echo`, only scores the prompt"""
     logprobs: Count | None = None
@@ -41,15 +41,17 @@ class CompletionBody(OpenAiBody):
     suffix: str | None = None
     """Refused"""
 
-    def translate(self, model: Model) -> Order:
+    def image_urls(self, model: Model) -> list[str]:
+        return [url for prompt in self.prompt if isinstance(prompt, str) for url in model.mark(prompt).urls]
+
+    def translate(self, model: Model, files: ImageFiles) -> Order:
         if self.suffix is not None:
             raise ApiError(ErrorType.SUFFIX, "`suffix` is not supported: put all the text in `prompt`")
         if self.max_tokens == 0 and not self.echo:
             raise invalid("`max_tokens` may be 0 only with `echo`")
         self._check_size(len(self.prompt), model)
         texts = [prompt for prompt in self.prompt if isinstance(prompt, str)]
-        encoded = iter(model.encode_all(texts))
-        prompts = [next(encoded) if isinstance(prompt, str) else prompt for prompt in self.prompt]
+        prompts = [model.encode_raw(given, files) if isinstance(given, str) else Prompt(given) for given in self.prompt]
         rule = self.response_format and self.response_format.rule("response_format")
         requests = self._requests(
             model,

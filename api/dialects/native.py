@@ -27,7 +27,7 @@ from api.dialects.base import (
 )
 from api.errors import ApiError, invalid
 from api.grammars import Format, checked
-from api.model import Model
+from api.model import ImageFiles, Model
 from common.generation import Alternative, Request, Sampling, Token
 from common.settings import ApiSettings
 
@@ -93,21 +93,27 @@ class GenerateBody(Body):
     parameters: Parameters = Parameters(do_sample=True)
     """Left out, the text is sampled; empty, it is greedy"""
 
-    def translate(self, model: Model) -> Order:
-        return self._order(model, full_text=bool(self.parameters.return_full_text), in_list=False)
+    def image_urls(self, model: Model) -> list[str]:
+        return model.mark(self.inputs).urls
+
+    def translate(self, model: Model, files: ImageFiles) -> Order:
+        return self._order(model, files, full_text=bool(self.parameters.return_full_text), in_list=False)
 
     def check_streamable(self) -> None:
         if self.parameters.best_of > 1 or self.parameters.decoder_input_details:
             raise invalid("`best_of` and `decoder_input_details` are not supported when streaming")
 
-    def _order(self, model: Model, *, full_text: bool, in_list: bool) -> Order:
+    def _order(self, model: Model, files: ImageFiles, *, full_text: bool, in_list: bool) -> Order:
         parameters = self.parameters
         if parameters.adapter_id is not None:
             raise invalid("`adapter_id` is not one of the adapters served: there are none")
-        prompt, rule = model.encode(self.inputs), parameters.grammar and parameters.grammar.rule("grammar")
+        prompt, images = model.encode_raw(self.inputs, files)
+        rule = parameters.grammar and parameters.grammar.rule("grammar")
         if truncate := parameters.truncate:
             if truncate > model.max_input_tokens:
                 raise invalid(f"`truncate` must be <= {model.max_input_tokens}. Given: {truncate}")
+            if images and model.expander and model.expander.token_id in prompt[:-truncate]:
+                raise invalid(f"`truncate` would cut an image: the prompt has {len(prompt)} tokens")
             prompt = prompt[-truncate:]
         request = Request(
             prompt=prompt,
@@ -118,6 +124,7 @@ class GenerateBody(Body):
             num_alternatives=check_alternatives(parameters.top_n_tokens, model, "top_n_tokens"),
             score_prompt=parameters.decoder_input_details,
             grammar=checked(f"start: {rule}", model, "grammar") if rule else None,
+            images=images,
         )
         seeds = [nth_seed(request.sampling.seed, index) for index in range(max(1, parameters.best_of))]
         dialect = Native(
@@ -136,13 +143,13 @@ class CompatibleBody(GenerateBody):
 
     stream: bool = False
 
-    def translate(self, model: Model) -> Order:
+    def translate(self, model: Model, files: ImageFiles) -> Order:
         if self.stream:
             self.check_streamable()
         full_text = self.parameters.return_full_text
         if full_text is None:
             full_text = model.pipeline_tag in ("text-generation", None)
-        return self._order(model, full_text=full_text, in_list=True)
+        return self._order(model, files, full_text=full_text, in_list=True)
 
 
 class Native(Dialect, frozen=True, tag="native"):

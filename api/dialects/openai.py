@@ -23,7 +23,7 @@ from api.dialects.base import (
     nth_seed,
 )
 from api.errors import ApiError, invalid
-from api.model import Model
+from api.model import Model, Prompt
 from common import VERSION
 from common.errors import ErrorType
 from common.generation import Finish, FinishReason, Request, Sampling, Token
@@ -75,7 +75,7 @@ class OpenAiBody(Body):
         if (size := num_prompts * self.n) > (limit := model.settings.max_client_batch_size):
             raise ApiError(ErrorType.BATCH_SIZE, f"`n` times the number of prompts must be <= {limit}. Given: {size}")
 
-    def _requests(self, model: Model, field: str, prompts: list[list[int]], **options: Any) -> list[Request]:
+    def _requests(self, model: Model, field: str, prompts: list[Prompt], **options: Any) -> list[Request]:
         """`field` is where the prompts came from, and `options` are further fields of each request."""
         biases = {int(token_id): bias for token_id, bias in self.logit_bias.items()}
         if max(biases, default=0) >= model.vocab_size:
@@ -93,8 +93,9 @@ class OpenAiBody(Body):
         stop, seed = check_stops([stop for stop in self.stop if stop], model), draw_seed(self.seed)
         return [
             Request(
-                prompt=prompt,
-                max_new_tokens=model.output_budget(prompt, 1 if self.max_tokens == 0 else self.max_tokens, field),
+                prompt=prompt.ids,
+                images=prompt.images,
+                max_new_tokens=model.output_budget(prompt.ids, 1 if self.max_tokens == 0 else self.max_tokens, field),
                 sampling=replace(sampling, seed=nth_seed(seed, index)),
                 stop=stop,
                 ignore_eos=self.ignore_eos,

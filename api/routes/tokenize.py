@@ -16,15 +16,23 @@ router = APIRouter(route_class=JsonRoute, tags=["Tokenize"])
 @router.post("/tokenize", responses=replies(list[schemas.Piece]))
 async def tokenize(body: GenerateBody, service: ServiceDep) -> Response:
     model = service.model(body.model)
-    return await service.off_loop(lambda: JsonResponse(model.pieces(body.inputs, add_special_tokens=True)))
+    files = await service.images(body, model)
+
+    def respond() -> Response:
+        text = model.spell_out(model.encode_raw(body.inputs, files)) if files else body.inputs
+        return JsonResponse(model.pieces(text, add_special_tokens=not files))
+
+    return await service.off_loop(respond)
 
 
 @router.post("/chat_tokenize", responses=replies(schemas.ChatPieces))
 async def chat_tokenize(body: ChatBody, service: ServiceDep) -> Response:
     model = service.model(body.model)
+    files = await service.images(body, model)
 
     def respond() -> Response:
         text, _ = body.prompt(model)
+        text = model.spell_out(body.encode(text, model, files)) if files else text
         return JsonResponse({"tokenize_response": model.pieces(text, add_special_tokens=False), "templated_text": text})
 
     return await service.off_loop(respond)

@@ -14,6 +14,7 @@ from cli.flags import read_settings
 from common.checkpoint import Checkpoint, reading
 from common.errors import StartupError
 from common.generation import Request, Sampling
+from common.pretrained import max_total_tokens
 from common.resources import settle_memory, usable_cores
 from common.settings import WorkerSettings
 from worker.building.decoder import Source, build_decoder, precision
@@ -21,6 +22,7 @@ from worker.engine.engine import Engine
 from worker.loading import load, options_of
 from worker.models.decoder import Decoder
 from worker.models.families import describe
+from worker.models.spec import Inexpressible
 from worker.weights.random import RandomWeights
 
 BATCH_SIZES = [1, 2, 4, 8, 16, 32]
@@ -35,7 +37,10 @@ def bench_engine(arguments: argparse.Namespace) -> None:
     fixed |= {"num_shard": 1, "sharded": False}
     settings = read_settings(WorkerSettings, flags | fixed)
     engine, name = _load(arguments, settings)
-    assert isinstance(engine.model, Decoder)
+    if not isinstance(engine.model, Decoder):
+        raise StartupError(
+            "`bench engine` measures our decoder, which this model does not fit: measure a server instead"
+        )
     kernels, capacity, num_threads = engine.model.kernels, engine.model.capacity, settings.threads or usable_cores()
     # The first sequences go on decoding while the last are read.
     num_early = max(batch_sizes) * arguments.sequence_length // capacity.max_prefill_tokens
@@ -69,14 +74,18 @@ def bench_engine(arguments: argparse.Namespace) -> None:
 
 def _load(arguments: argparse.Namespace, settings: WorkerSettings) -> tuple[Engine, str]:
     if not (path := arguments.random_weights):
-        loaded = load(Checkpoint.find(*settings.models[0]), settings)
+        loaded = load(Checkpoint.find(*settings.models[0], settings.trust_remote_code), settings)
         return loaded.engine, f"{loaded.model_id} in {loaded.dtype}"
     if not path.exists():
         raise StartupError(f"--random-weights {path} does not exist: give a model's config.json")
     with reading(str(path)):
         config = AutoConfig.from_pretrained(path, trust_remote_code=False)
-    spec, options = describe(config), options_of(settings)
-    source = Source(str(path), spec, RandomWeights(config.dtype or torch.bfloat16, options.device), spec.max_positions)
+    try:
+        spec, options = describe(config), options_of(settings)
+    except Inexpressible as obstacle:
+        raise StartupError(f"--random-weights needs our decoder, which lacks {obstacle}") from obstacle
+    context = max_total_tokens(config, settings.max_total_tokens)
+    source = Source(str(path), spec, RandomWeights(config.dtype or torch.bfloat16, options.device), context)
     return bare_engine(build_decoder(source, options)), f"{path} in {precision(source, options)}"
 
 

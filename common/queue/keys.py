@@ -30,6 +30,7 @@ class Key(StrEnum):
     EXPIRIES = "expiries"
 
     POOLS = "pools"
+    COMMIT = "commit:"
     IDEMPOTENCY = "idempotency:"
     TASKS = "tasks:"
     DRAFT = "draft:"

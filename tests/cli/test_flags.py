@@ -53,7 +53,7 @@ def test_the_machine_s_own_name_in_hostname_opens_no_port_to_others(monkeypatch)
         ("api --allow-network everywhere", "--allow-network everywhere is wrong"),
         ("batch in.jsonl", "-o/--output"),
         ("serve --quantize awq", "--quantize awq is wrong: it should be 'int8' or 'int4'"),
-        ("serve --trust-remote-code", "--trust-remote-code is not supported"),
+        ("serve --ngrok-domain x", "--ngrok-domain is not supported"),
         ("serve --num-shard 2 --sharded false", "--sharded contradicts --num-shard"),
         ("serve --cuda-graphs 1,x", "--cuda-graphs x is wrong"),
         ("serve --max-input-length 5 --max-input-tokens 5", "give only one"),

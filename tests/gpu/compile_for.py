@@ -9,7 +9,7 @@ from triton.backends.compiler import GPUTarget
 
 from worker.kernels.batch import BatchBuffers, Chunk
 from worker.kernels.cuda.backend import CudaKernels
-from worker.kernels.interface import Activation, Heads, Linear, Norm
+from worker.kernels.interface import Activation, Blocks, Heads, Linear, Norm
 
 CPU = torch.device("cpu")
 CASES = [
@@ -29,8 +29,11 @@ def launch_all(dtype, heads, activations, centered):
     x, weight = qkv.new_ones(9, heads.widths[0]), qkv.new_ones(2 * heads.widths[0], 8)
     kernels.rotate_and_cache(qkv, heads, None if centered else torch.ones(9, 2, heads.size // 2), batch, cache)
     kernels.attend(qkv, heads, batch, cache, x)
-    norm, narrow = Norm(x[0], x[0] if centered else None, 1e-5, centered), qkv.new_ones(9, 8)
-    kernels.norm(x, norm, x)
+    norm, narrow = Norm(x[0].float(), x[0].float() if centered else None, 1e-5, centered), qkv.new_ones(9, 8)
+    kernels.norm(x, norm, x, add=centered)
+    for most_rows in 1, 64:
+        blocks = Blocks(torch.zeros(2, 3, dtype=torch.int32), most_rows)
+        kernels.linear(x, Linear(x.new_ones(16, x.shape[1]), num_members=2), narrow, blocks=blocks)
     kernels.end_branch(narrow, Linear(weight[: x.shape[1]]), x, norm, x)
     for activation in activations:
         kernels.linear(narrow, Linear(weight, None, activation, gated=True), x)

@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.devices import ON_GPU
 
+KERNELS = {"_attend", "_merge", "_add_and_norm", "_activate", "_rotate_and_cache", "_multiply"}
 SHARED_BYTES = 99 * 1024  # of sm_86 and sm_89; sm_80 has 163 KiB, and sm_90 227
 
 
@@ -18,5 +19,5 @@ def test_every_kernel_compiles_for_ampere_and_hopper_within_shared_memory():
     for compiler in compilers:
         kernels = [line.split() for line in compiler.communicate()[0].splitlines()]
         assert compiler.returncode == 0
-        assert {name for name, _ in kernels} == {"_attend", "_merge", "_add_and_norm", "_activate", "_rotate_and_cache"}
+        assert {name for name, _ in kernels} == KERNELS
         assert max(int(shared) for _, shared in kernels) <= SHARED_BYTES

@@ -96,7 +96,8 @@ def test_add_and_norm(dtype, width, centered, biased):
     tensors = torch.randn(3, 8), torch.randn(3, width) + 3, torch.randn(width), torch.randn(width) if biased else None
     layer, results = Linear(torch.randn(width, 8)), []
     for kernels in CudaKernels(DEVICE, dtype), REFERENCE:
-        x, hidden, weight, bias = (given(kernels, tensor) for tensor in tensors)
+        x, hidden = (given(kernels, tensor) for tensor in tensors[:2])
+        weight, bias = (tensor if tensor is None else tensor.to(kernels.device) for tensor in tensors[2:])
         norm, before, after = Norm(weight, bias, 1e-5, centered), torch.empty_like(hidden), torch.empty_like(hidden)
         kernels.norm(hidden, norm, before)
         kernels.end_branch(x, kernels.prepare(layer), hidden, norm, after)

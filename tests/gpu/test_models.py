@@ -13,6 +13,7 @@ from tests.support import flash_attn
 from tests.support.bare import build_model, run_all
 from tests.support.checkpoints import oracle, save_tiny
 from tests.support.devices import ON_GPU
+from tests.support.families import VARIANTS
 from tests.support.logits import worst_error
 from worker.kernels.batch import BatchBuffers, Chunk
 from worker.kernels.cuda import attention, flash
@@ -27,9 +28,9 @@ def _few_splits(monkeypatch):
         monkeypatch.setattr(attention, "WANTED_PROGRAMS", 4)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_logits(tmp_path, family):
-    model = build_model(save_tiny(tmp_path, family), cuda_graphs=[4] * ON_GPU)
+@pytest.mark.parametrize("variant", VARIANTS if ON_GPU else ["gpt2", "gemma2", "bloom", "qwen3_moe", "phi-normed-tied"])
+def test_logits(tmp_path, variant):
+    model = build_model(save_tiny(tmp_path, **VARIANTS[variant]), cuda_graphs=[4] * ON_GPU)
     assert worst_error(model, oracle(tmp_path), torch.randint(400, (186,)).tolist()) < 2e-4
 
 

@@ -11,8 +11,15 @@ from worker.weights.reader import Weights
 
 
 def build_model(folder, **options):
+    return build(source_of(folder), options_of(**options))
+
+
+def source_of(folder):
     spec = describe(AutoConfig.from_pretrained(folder))
-    source = Source(folder.name, spec, Weights(sorted(folder.glob("*.safetensors"))), spec.max_positions)
+    return Source(folder.name, spec, Weights(sorted(folder.glob("*.safetensors"))), spec.max_positions or 2048)
+
+
+def options_of(**options):
     defaults = {"device": DEVICE, "kernels": "cuda", "dtype": "float32", "threads": 1, "cache_memory_fraction": 0.5}
     defaults |= {
         "max_batch_size": 6,
@@ -20,7 +27,7 @@ def build_model(folder, **options):
         "max_batch_total_tokens": 2048,
         "cuda_graphs": (),
     }
-    return build(source, Options(**defaults | options))
+    return Options(**defaults | options)
 
 
 def run_all(engine, requests, also=()):

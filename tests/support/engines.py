@@ -5,6 +5,10 @@ from common.settings import WorkerSettings
 from worker.loading import load
 
 
+def load_all(model_id, **settings):
+    settings = WorkerSettings(**{"device": "cpu", "threads": 2, "max_batch_total_tokens": 4096} | settings)
+    return load(Checkpoint.find(str(model_id), trusts_code=settings.trust_remote_code), settings)
+
+
 def load_engine(model_id, **settings):
-    settings = {"device": "cpu", "threads": 2, "max_batch_total_tokens": 4096} | settings
-    return load(Checkpoint.find(str(model_id)), WorkerSettings(**settings)).engine
+    return load_all(model_id, **settings).engine

@@ -36,7 +36,7 @@ def attend_in_steps(kernels, heads, sequences, seed, spans=(), rotates=True):
     pages = chance.sample(range(width * len(sequences)), width * len(sequences))
     cache = given(kernels, torch.full((len(pages), *kernels.page_shape(heads)), torch.nan))
     angles = torch.outer(torch.arange(400.0), torch.linspace(1, 0.01, heads.size // 2))
-    rotary = torch.stack([angles.cos(), angles.sin()], dim=1).to(kernels.device) if rotates else None
+    table = torch.stack([angles.cos(), angles.sin()], dim=1).to(kernels.device)
     heads = heads.to(kernels.device)
     buffers = BatchBuffers(1000, len(sequences), width, kernels.device)
     outputs = [torch.empty(0, heads.widths[0]) for _ in sequences]
@@ -53,8 +53,9 @@ def attend_in_steps(kernels, heads, sequences, seed, spans=(), rotates=True):
         chunks = {index: next_chunk(index) for index in chance.sample(unfinished, chance.randint(1, len(unfinished)))}
         qkv = given(kernels, torch.cat([sequences[index][chunk.start : chunk.end] for index, chunk in chunks.items()]))
         out = qkv.new_empty(len(qkv), heads.widths[0])
+        positions = [position for chunk in chunks.values() for position in range(chunk.start, chunk.end)]
 
-        def forward(batch, qkv=qkv, out=out):
+        def forward(batch, qkv=qkv, out=out, rotary=table[positions] if rotates else None):
             kernels.rotate_and_cache(qkv, heads, rotary, batch, cache)
             kernels.attend(qkv, heads, batch, cache, out)
 

@@ -26,3 +26,15 @@ def worst_error(model, reference, ids):
         chunks = [Chunk([other[theirs]], theirs, sharing), Chunk([ids[ours]], ours, pages)]
         compare(chunks, expected_other[theirs], expected[ours])
     return torch.stack(errors).max()
+
+
+def assert_as_transformers(tokens, reference, prompt, atol=2e-4, **inputs):
+    """The tokens and logprobs are those of its greedy generation."""
+    options = {"max_new_tokens": len(tokens), "eos_token_id": None, "forced_eos_token_id": None, "do_sample": False}
+    ids = torch.tensor([prompt])
+    output = reference.generate(
+        ids, attention_mask=torch.ones_like(ids), **options | inputs, output_scores=True, return_dict_in_generate=True
+    )
+    logprobs, expected = torch.cat(output.scores).log_softmax(1).max(1)
+    assert [token.id for token in tokens] == expected.tolist()
+    torch.testing.assert_close(torch.tensor([token.logprob for token in tokens]), logprobs, atol=atol, rtol=0)

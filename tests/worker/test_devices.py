@@ -132,7 +132,7 @@ def test_a_warm_up_that_does_not_fit_names_a_value_that_would(tiny, monkeypatch,
 def test_the_cache_gets_its_share_of_what_the_largest_step_leaves(tiny, monkeypatch):
     sizes = []
     monkeypatch.setattr(sizing, "needs_warm_up", lambda _: True)
-    monkeypatch.setattr(sizing, "_free_bytes", lambda _: 1_000_000 - 1000 * max(sizes))
+    monkeypatch.setattr(sizing, "free_bytes", lambda _: 1_000_000 - 1000 * max(sizes))
     limit_steps(monkeypatch, lambda chunks: not sizes.append(sum(len(chunk.tokens) for chunk in chunks)))
     model = load_engine(tiny, kernels="reference", max_batch_total_tokens=None, cache_memory_fraction=0.5).model
     page_bytes = 2 * 16 * 2 * 2 * 10 * 4

@@ -1,15 +1,17 @@
-import json
 import shutil
 
 import psutil
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from transformers import ByT5Tokenizer
 
+from api.model import Model
+from common.checkpoint import Checkpoint
 from common.errors import StartupError
-from common.generation import Request
+from common.generation import Request, Sampling
+from common.settings import ApiSettings
 from tests.support.bare import run_all
-from tests.support.checkpoints import save_tiny
+from tests.support.checkpoints import edit_json, edit_tensors, save_tiny
 from tests.support.engines import load_engine
 
 
@@ -18,32 +20,21 @@ def folder(tiny, tmp_path):
     return shutil.copytree(tiny, tmp_path / "model")
 
 
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def edit_tensors(folder, change):
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    change(tensors)
-    save_file(tensors, folder / "model.safetensors")
-
-
 DAMAGE = {
     "no tensor model.norm.weight": lambda f: edit_tensors(f, lambda t: t.pop("model.norm.weight")),
     "no tensor lm_head.weight": lambda f: edit_tensors(f, lambda t: t.pop("lm_head.weight")),
     r"gate_proj.weight is \[100, 60\]": lambda f: edit_json(f / "config.json", intermediate_size=99),
-    "is I8": lambda f: edit_tensors(f, lambda t: t.update({"lm_head.weight": torch.zeros(1, dtype=torch.int8)})),
+    "is torch.int8": lambda f: edit_tensors(
+        f, lambda t: t.update({"lm_head.weight": torch.zeros(1, dtype=torch.int8)})
+    ),
     "model.safetensors cannot be read": lambda f: (f / "model.safetensors").write_bytes(b"\0" * 100),
     "has no model.safetensors": lambda f: (f / "model.safetensors").unlink(),
     "has no config.json": lambda f: (f / "config.json").unlink(),
     "config.json of .* cannot be read": lambda f: (f / "config.json").write_text("{"),
     "tokenizer": lambda f: [path.unlink() for path in f.glob("tokenizer*")],
-    "model type mamba is not supported": lambda f: edit_json(f / "config.json", model_type="mamba"),
-    "activation mish": lambda f: edit_json(f / "config.json", hidden_act="mish"),
+    "model type abacus.*upgrade": lambda f: edit_json(f / "config.json", model_type="abacus"),
+    "a vit model does not generate text": lambda f: edit_json(f / "config.json", model_type="vit"),
     "quantized": lambda f: edit_json(f / "config.json", quantization_config={"quant_method": "gptq"}),
-    "rotary scaling dynamic": lambda f: edit_json(
-        f / "config.json", rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-    ),
 }
 
 
@@ -91,3 +82,13 @@ def test_the_cache_takes_no_memory_until_it_is_used(tiny):
     after = psutil.Process().memory_info()
     assert after.rss - before.rss < 100e6
     assert engine.model.capacity.num_pages * engine.model.capacity.page_size == 2_000_000
+
+
+def test_a_tokenizer_that_is_written_in_python(tmp_path):
+    for path in save_tiny(tmp_path, "t5").glob("tokenizer*"):
+        path.unlink()
+    (tokenizer := ByT5Tokenizer()).save_pretrained(tmp_path)
+    prompt = Model.load(Checkpoint.find(str(tmp_path)), ApiSettings()).encode_raw("Größe", {}).ids
+    assert prompt == tokenizer.encode("Größe")
+    letter = Sampling(logit_bias=((tokenizer.encode("a")[0], 99.0),))
+    assert [token.text for token in run_all(load_engine(tmp_path), {"a": Request(prompt, 3, letter)})["a"]] == ["a"] * 3

@@ -1,6 +1,7 @@
 """From a checkpoint to one shard's decoder, compiled and ready."""
 
 import logging
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import torch
 
 from common.errors import StartupError
 from worker.building.options import Options
-from worker.building.sizing import fit_decoder
+from worker.building.sizing import fit_decoder, step_sizes
 from worker.kernels.batch import Chunk
 from worker.kernels.choice import choose_kernels, torch_threads
 from worker.kernels.shard import WHOLE, Shard
@@ -29,14 +30,15 @@ class Source(NamedTuple):
     spec: Spec
     weights: Weights
     context: int
+    max_span: int = 0
 
 
 def precision(source: Source, options: Options) -> str:
-    return options.quantize or str(_dtype(source, options)).removeprefix("torch.")
+    return options.quantize or str(weight_dtype(source, options)).removeprefix("torch.")
 
 
 def build_decoder(source: Source, options: Options, shard: Shard = WHOLE) -> Decoder:
-    spec, device, dtype = source.spec, options.device, _dtype(source, options)
+    spec, device, dtype = source.spec, options.device, weight_dtype(source, options)
     if device.type != "cpu":
         if options.quantize:
             raise StartupError(f"--quantize {options.quantize} saves nothing on {device}: leave it out")
@@ -47,7 +49,11 @@ def build_decoder(source: Source, options: Options, shard: Shard = WHOLE) -> Dec
     kernels = choose_kernels(options.kernels, device, dtype, heads, options.threads, graph_sizes, shard)
 
     log.info(
-        "Loading %s in %s on %s, with the %s kernels", source.name, precision(source, options), device, kernels.name
+        "Loading %s on our decoder, in %s on %s, with the %s kernels",
+        source.name,
+        precision(source, options),
+        device,
+        kernels.name,
     )
     try:
         with torch_threads(options.threads):
@@ -55,10 +61,12 @@ def build_decoder(source: Source, options: Options, shard: Shard = WHOLE) -> Dec
     except torch.OutOfMemoryError as error:
         raise StartupError(f"the weights do not fit on {device}: use more GPUs, with --num-shard") from error
 
+    capacity = replace(step_sizes(options, kernels.page_size, source.context), max_span=source.max_span)
+    for rotary in {rotary for rotary in spec.rotaries if rotary.steady_length}:
+        capacity = replace(capacity, steady_length=rotary.steady_length, switches=rotary.switches)
     try:
-        model = fit_decoder(
-            partial(Decoder, spec, parameters, kernels), kernels, page_bytes(spec, kernels), source.context, options
-        )
+        make = partial(Decoder, spec, parameters, kernels)
+        model = fit_decoder(make, kernels, page_bytes(spec, kernels), capacity, options)
         # So that no request waits for a compiler or a capture. The largest graph's memory serves the others.
         for size in reversed(kernels.graph_sizes or [1]):
             model.forward([Chunk([0], start=0, pages=[0])] * size)
@@ -70,6 +78,6 @@ def build_decoder(source: Source, options: Options, shard: Shard = WHOLE) -> Dec
     return model
 
 
-def _dtype(source: Source, options: Options) -> torch.dtype:
+def weight_dtype(source: Source, options: Options) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, options.dtype) if options.dtype else stored_dtype(source.spec, source.weights)
     return torch.bfloat16 if dtype == torch.float32 and options.device.type == "cuda" and not options.dtype else dtype

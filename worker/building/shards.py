@@ -30,12 +30,16 @@ class Leader:
         self.capacity = decoder.capacity
         self.vocab_size = decoder.vocab_size
         self.runs_ahead = decoder.runs_ahead
+        self.placement = decoder.placement
+        self.progress = decoder.progress
         self._decoder = decoder
         self._crew = crew
 
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
         try:
-            return self._decoder.forward(self.kernels.shard.broadcast(chunks))
+            return self._decoder.forward(
+                self.kernels.shard.broadcast([chunk._replace(context=None) for chunk in chunks])
+            )
         except RuntimeError as error:
             if self._crew:
                 self._crew.wait_for_news()

@@ -23,11 +23,12 @@ COSTLIEST = Sampling(temperature=1.0, top_p=0.9, typical_p=0.9)
 MIN_PREFILL_TOKENS = 64  # below this, it is the number of sequences that should give way
 
 
-def fit_decoder(make: Make, kernels: Kernels, page_bytes: int, context: int, options: Options) -> Decoder:
-    on_cpu, shard = kernels.device.type == "cpu", kernels.shard
-    capacity = Capacity(
+def step_sizes(options: Options, page_size: int, context: int) -> Capacity:
+    """With no pages yet."""
+    on_cpu = options.device.type == "cpu"
+    return Capacity(
         num_pages=0,
-        page_size=kernels.page_size,
+        page_size=page_size,
         max_length=context,
         max_sequences=options.max_batch_size,
         max_prefill_tokens=options.max_batch_prefill_tokens or (192 if on_cpu else 4096),
@@ -35,14 +36,20 @@ def fit_decoder(make: Make, kernels: Kernels, page_bytes: int, context: int, opt
         max_drafts=options.speculate,
         max_drafting_step=options.speculate and max(options.speculate + 1, 12 if on_cpu else 128),
     )
-    free = (
-        _free_after_largest_step(make, kernels, capacity, options) if needs_warm_up(kernels) else _free_bytes(options)
-    )
+
+
+def with_pages(capacity: Capacity, free_pages: int, options: Options) -> Capacity:
+    cache_tokens = _cache_tokens(free_pages, capacity, options)
+    max_length = min(capacity.max_length, cache_tokens)
+    return replace(capacity, num_pages=capacity.pages_for(cache_tokens), max_length=max_length)
+
+
+def fit_decoder(make: Make, kernels: Kernels, page_bytes: int, capacity: Capacity, options: Options) -> Decoder:
+    free = _free_after_largest_step(make, kernels, capacity, options) if needs_warm_up(kernels) else free_bytes(options)
     if free is None:
         advice = _advice(make, kernels, capacity, options)
         raise StartupError(f"the largest step does not fit on {kernels.device}: {advice}")
-    cache_tokens = _cache_tokens(shard.least(max(0, free) // page_bytes), capacity, options)
-    return make(replace(capacity, num_pages=capacity.pages_for(cache_tokens), max_length=min(context, cache_tokens)))
+    return make(with_pages(capacity, kernels.shard.least(max(0, free) // page_bytes), options))
 
 
 def needs_warm_up(kernels: Kernels) -> bool:
@@ -67,7 +74,7 @@ def _cache_tokens(free_pages: int, capacity: Capacity, options: Options) -> int:
     return min(affordable, capacity.max_sequences * capacity.pages_for(capacity.max_length) * capacity.page_size)
 
 
-def _free_bytes(options: Options) -> int:
+def free_bytes(options: Options) -> int:
     """What torch keeps for reuse counts as taken, so after a step this leaves room for that step's temporaries."""
     if options.device.type in ("cuda", "xpu"):
         free, total = torch.get_device_module(options.device).mem_get_info(options.device)
@@ -88,7 +95,7 @@ def _free_after_largest_step(make: Make, kernels: Kernels, capacity: Capacity, o
     with suppress(torch.OutOfMemoryError):
         logits = model.forward(_largest_step(capacity))[: capacity.max_sequences]
         sample(logits, [Row(COSTLIEST, history=[0])] * len(logits))
-        free = _free_bytes(options)
+        free = free_bytes(options)
     if logits is None and shard.count > 1:  # the others are left in the middle of the step, so nothing can be tried
         half = max(1, capacity.max_prefill_tokens // 2)
         raise StartupError(f"the largest step does not fit on {kernels.device}: try --max-batch-prefill-tokens {half}")

@@ -17,6 +17,7 @@ class Vocabulary:
     tokenizer: Tokenizer
     special_ids: frozenset[int]
     eos_ids: frozenset[int]
+    start_ids: tuple[int, ...] = ()  # what an encoder-decoder's output follows, in place of the prompt
 
     def decode(self, ids: Sequence[int]) -> str:
         text: str = self.tokenizer.decode(ids, skip_special_tokens=False)

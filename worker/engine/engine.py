@@ -17,6 +17,7 @@ from worker.engine.sampler import Choice, sample
 from worker.engine.scheduler import Scheduler, Work
 from worker.engine.sequence import Priority, Sequence
 from worker.kernels.batch import Chunk
+from worker.models.context import Sight
 from worker.models.interface import Model
 
 log = logging.getLogger(__name__)
@@ -75,10 +76,11 @@ class Engine:
         generated: Collection[int] = (),
         priority: Priority = Priority.INTERACTIVE,
         constraint: Constraint | None = None,
+        sight: Sight | None = None,
     ) -> Failure | None:
         """Start a sequence, or carry on with one that has `generated` some tokens elsewhere.
 
-        `constraint` is the request's grammar, compiled and past those tokens.
+        `constraint` is the request's grammar, compiled and past those tokens. `sight` is its images, encoded.
         """
         length, capacity = len(request.prompt) + len(generated), self.model.capacity
         if length >= (limit := capacity.max_length):
@@ -86,10 +88,12 @@ class Engine:
         ids = [*request.prompt, *(token_id for token_id, _ in request.sampling.logit_bias)]
         if not request.prompt or min(ids) < 0 or max(ids) >= self.model.vocab_size:
             return Failure("the prompt is empty, or a token is outside the model's vocabulary")
+        if request.score_prompt and sight and sight.spans:
+            return Failure("a prompt whose tokens attend both ways has no logprobs")
         # The request may have been checked against a larger worker, or before there was any.
         request = replace(request, max_new_tokens=min(request.max_new_tokens, limit - len(request.prompt)))
         sequence = Sequence(id_, list(request.prompt), priority)
-        self._live[id_] = Live(sequence, request, generated, self.vocabulary, constraint, capacity.max_drafts)
+        self._live[id_] = Live(sequence, request, generated, self.vocabulary, constraint, sight, capacity)
         self.scheduler.add(sequence)
         return None
 
@@ -172,6 +176,8 @@ class Engine:
             picks.setdefault(live, []).append(choice)
             if not live.advance(choice.id):
                 self.remove(live.sequence.id)
+            elif live.has_just_grown_long and self.model.capacity.switches:
+                self.scheduler.restart(live.sequence)
             elif drafts[:1] == [choice.id]:
                 self.scheduler.record(Work(live.sequence, 1))
                 again.append(_Ready(live, row + 1, drafts[1:]))
@@ -185,8 +191,9 @@ class Engine:
         """After running out of memory: what was not finished is done again, in smaller steps."""
         for sequence in self.scheduler.running:
             sequence.num_computed = min(sequence.num_computed, len(sequence.tokens) - 1)
-        if (num_tokens := sum(work.num_tokens for work in self._plan)) > 1 or self.scheduler.step_limit > 1:
-            self.scheduler.step_limit = max(1, num_tokens // 2)
+        if self.scheduler.step_limit > 1:
+            num_tokens = sum(work.num_tokens for work in self._plan)
+            self.scheduler.step_limit = max(1, min(num_tokens, self.scheduler.step_limit) // 2)
             log.warning("A step of %d tokens ran out of memory, and is tried again smaller", num_tokens)
         elif live := self._live.get(self._plan[0].sequence.id):
             self._fail(live, NO_MEMORY, picks)

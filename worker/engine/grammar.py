@@ -1,5 +1,6 @@
 """Keeps a sequence to a grammar, with llguidance."""
 
+import json
 from collections.abc import Iterable
 
 import numpy as np
@@ -19,7 +20,7 @@ class Grammars:
     def __init__(self, vocabulary: Vocabulary, vocab_size: int) -> None:
         size = max(vocab_size, vocabulary.tokenizer.get_vocab_size())
         self.vocab_size = vocab_size
-        self.tokenizer = LLTokenizer(vocabulary.tokenizer.to_str(), size, sorted(vocabulary.eos_ids) or None)
+        self.tokenizer = LLTokenizer(_described(vocabulary), size, sorted(vocabulary.eos_ids) or None)
         pieces = (self.tokenizer.decode_bytes([id_]) for id_ in range(vocab_size))
         self.num_digits = np.array([len(piece) if piece.isdigit() else 0 for piece in pieces])
 
@@ -50,3 +51,12 @@ class Constraint:
         if self._digits_in_a_row >= MAX_DIGITS and (others := allowed & (self._grammars.num_digits == 0)).any():
             return others  # type: ignore[no-any-return]
         return allowed
+
+
+def _described(vocabulary: Vocabulary) -> str:
+    """llguidance knows sentencepiece's space in only one of the two ways in which a tokenizer may declare it."""
+    description = json.loads(vocabulary.tokenizer.to_str())
+    if (decoder := description["decoder"] or {}).get("type") == "Metaspace":
+        space = {"type": "Replace", "pattern": {"String": decoder["replacement"]}, "content": " "}
+        description["decoder"] = {"type": "Sequence", "decoders": [space, {"type": "ByteFallback"}, {"type": "Fuse"}]}
+    return json.dumps(description)

@@ -1,5 +1,6 @@
 """All that the engine knows about one sequence."""
 
+import secrets
 from collections.abc import Collection
 from typing import Protocol
 
@@ -15,6 +16,8 @@ from worker.engine.output import Output
 from worker.engine.sampler import Choice, score
 from worker.engine.sequence import Sequence
 from worker.kernels.batch import Chunk
+from worker.models.context import Context, Sight
+from worker.models.interface import Capacity
 
 
 class GrammarFailed(Exception):
@@ -36,19 +39,28 @@ class Live:
         generated: Collection[int],
         vocabulary: Vocabulary,
         constraint: Constraint | None,
-        max_drafts: int,
+        sight: Sight | None,
+        capacity: Capacity,
     ) -> None:
         self.sequence = sequence
         self.request = request
         self.output = Output(request, vocabulary)
-        if request.score_prompt and not generated:
+        if request.score_prompt and not generated and not vocabulary.start_ids:
             sequence.num_scored = 0
         for token_id in generated:
             sequence.tokens.append(token_id)
             self.output.push(Choice(token_id, logprob=0.0, alternatives=[]))
         self._constraint = constraint
-        self._max_drafts = max_drafts
-        self._drafter = Drafter(sequence.tokens) if max_drafts else None
+        self._capacity = capacity
+        self._start_ids = vocabulary.start_ids
+        self._drafter = Drafter(sequence.tokens) if capacity.max_drafts else None
+        self._context = Context(sequence.tokens, len(request.prompt), sequence.state, sight)
+        if sight:
+            sequence.spans = sight.spans
+            for position, salt in sight.salts:
+                sequence.salt(position, salt)
+        if 0 < capacity.steady_length < len(sequence.tokens):
+            self._mark_as_long()
 
     @property
     def num_left(self) -> int:
@@ -57,13 +69,16 @@ class Live:
     def propose(self) -> list[int]:
         if not self._drafter or self.sequence.num_pending > 1:
             return []
-        return self._drafter.propose(min(self._max_drafts, self.num_left - 1))
+        return self._drafter.propose(min(self._capacity.max_drafts, self.num_left - 1))
 
     def chunk(self, num_tokens: int, drafts: list[int]) -> Chunk:
         sequence, start = self.sequence, self.sequence.num_computed
         num_logits = int(num_tokens == sequence.num_pending) if sequence.num_scored is None else num_tokens
         tokens = sequence.tokens[start : start + num_tokens] + drafts
-        return Chunk(tokens, start, sequence.pages, num_logits + len(drafts))
+        chunk = Chunk(
+            tokens, start, sequence.pages, num_logits + len(drafts), length=len(sequence.tokens), context=self._context
+        )
+        return self._context.sight.add_to(chunk) if self._context.sight else chunk
 
     def score_prompt(self, chunk: Chunk, logits: Tensor) -> None:
         """A position's logits score the token after it. After a preemption, some positions come twice."""
@@ -75,7 +90,14 @@ class Live:
     def row(self) -> Row:
         """May raise GrammarFailed."""
         request, allowed = self.request, self._constraint.allowed() if self._constraint else None
-        return Row(request.sampling, self.sequence.tokens, request.num_alternatives, len(request.prompt), allowed)
+        history, num_given = self.sequence.tokens, len(request.prompt)
+        if self._start_ids:
+            history, num_given = [*self._start_ids, *history[num_given:]], len(self._start_ids)
+        return Row(request.sampling, history, request.num_alternatives, num_given, allowed)
+
+    @property
+    def has_just_grown_long(self) -> bool:
+        return len(self.sequence.tokens) == self._capacity.steady_length + 1
 
     def advance(self, token_id: int) -> bool:
         """Says whether more is wanted, as far as can be told without the token's text."""
@@ -84,4 +106,10 @@ class Live:
             self._constraint.push(token_id)
         if self._drafter:
             self._drafter.push(token_id)
+        if self.has_just_grown_long:
+            self._mark_as_long()
         return self.num_left > 0 and not self.output.ends_at(token_id)
+
+    def _mark_as_long(self) -> None:
+        """Its keys are now like those of other long sequences, or with a rotary that keeps changing, of none."""
+        self.sequence.salt(0, b"long" if self._capacity.switches else secrets.token_bytes())

@@ -13,7 +13,7 @@ class Output:
         self.prompt_scores: list[Choice] = []  # of its tokens from the second on
         self.num_accepted_drafts = 0
         self._vocabulary = vocabulary
-        self._detokenizer = Detokenizer(vocabulary, request.prompt)
+        self._detokenizer = Detokenizer(vocabulary, [] if vocabulary.start_ids else request.prompt)
         self._num_tokens = 0
         self._longest_stop = max(map(len, (*request.stop, request.stop_until or "")))
         self._may_stop = bool(request.stop)
@@ -60,7 +60,9 @@ class Output:
                 special=id_ in vocabulary.special_ids,
                 alternatives=self._alternatives(choice),
             )
-            for id_, choice in zip(self.request.prompt, [None, *self.prompt_scores], strict=False)
+            for id_, choice in zip(
+                vocabulary.start_ids[:1] or self.request.prompt, [None, *self.prompt_scores], strict=False
+            )
         )
 
     def _cut_at_stop(self, piece: str) -> tuple[str, str | None]:

@@ -40,6 +40,12 @@ class Scheduler:
         (self.running if sequence.pages else self.waiting).remove(sequence)
         self.pool.release(sequence.pages)
         sequence.pages, sequence.num_computed = [], 0
+        sequence.state.clear()
+
+    def restart(self, sequence: Sequence) -> None:
+        """It keeps its tokens, and is read again like a prompt: from the prefix cache, as far as that lasts."""
+        self.remove(sequence)
+        self.waiting = sorted([sequence, *self.waiting], key=_PRIORITY)
 
     def reprioritize(self, sequence: Sequence, priority: Priority) -> None:
         sequence.priority = priority
@@ -53,16 +59,17 @@ class Scheduler:
         prefill_left, scored_left = self.capacity.max_prefill_tokens, self.capacity.max_scored_tokens
         for priority, sequences in groupby(self.running, _PRIORITY):
             left = self._background_allowance(plan) if priority is Priority.BACKGROUND else UNLIMITED
-            left = min(left, self.step_limit - sum(work.num_tokens for work in plan))
+            left = max(0, min(left, self.step_limit - sum(work.num_tokens for work in plan)))
             for sequence in sequences:
                 count = 1
                 if sequence.num_pending > 1:
                     scoring = sequence.num_scored is not None
                     count = min(sequence.num_pending, left, prefill_left, scored_left if scoring else UNLIMITED)
-                    prefill_left, scored_left = prefill_left - count, scored_left - count * scoring
+                    count = sequence.around_spans(count, may_grow=prefill_left == self.capacity.max_prefill_tokens)
+                    prefill_left, scored_left = max(0, prefill_left - count), scored_left - count * scoring
                 if count and left:
                     plan.append(Work(sequence, count))
-                    left -= count
+                    left = max(0, left - count)
             if priority is Priority.ALONE:
                 break
         return sorted(plan, key=lambda work: work.sequence.num_pending > 1)
@@ -165,10 +172,7 @@ class Scheduler:
         return True
 
     def _preempt_last(self) -> None:
-        """It keeps its tokens, and is read again like a prompt: from the prefix cache, as far as that lasts."""
-        sequence = self.running[-1]
-        self.remove(sequence)
-        self.waiting = sorted([sequence, *self.waiting], key=_PRIORITY)
+        self.restart(self.running[-1])
         self.num_preemptions += 1
 
 

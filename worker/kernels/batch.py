@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +20,10 @@ class Chunk(NamedTuple):
     pages: Sequence[int]
     num_logits: int = 1  # of its last tokens
     spans: Sequence[range] = ()  # positions within it that all see each other, as an image's may
+    length: int = 0  # of its sequence so far, if that goes on past it
+    inserts: Sequence[tuple[int, Tensor]] = ()  # from these of its tokens on, these embeddings stand for them
+    places: Tensor | None = None  # [tokens, 3] time, row and column, which rotary may take in place of positions
+    context: Any = None  # for a model that needs to know more of the sequence
 
     @property
     def end(self) -> int:

@@ -4,7 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,14 +33,23 @@ class Linear:
     bias: Tensor | None = None
     activation: Activation = Activation.NONE
     gated: bool = False
+    num_members: int = 1  # layers of one shape that are stacked in `weight`, as experts are. They have no bias
+
+
+class Blocks(NamedTuple):
+    """Which of a stacked layer's members each row goes through. A row that is in no block is left alone."""
+
+    table: Tensor  # [blocks, 3] a member, a first row, and a count of rows from 0 to `Kernels.block_rows`
+    most_rows: int  # in any one
 
 
 @dataclass(frozen=True)
 class Norm:
-    weight: Tensor
+    weight: Tensor  # float32, as `bias` is
     bias: Tensor | None
     eps: float
     centered: bool  # LayerNorm subtracts the mean; RMS norm does not
+    num_groups: int = 1  # equal parts of a row that are normalized apart, as heads are
 
 
 @dataclass(frozen=True)
@@ -69,16 +79,22 @@ class Kernels(ABC):
 
     name: str
     page_size: int
-    graph_sizes: Sequence[int] = ()  # a step that only decodes is padded to the next of these, if there is one
+    block_rows = 64
+    graph_sizes: Sequence[int] = ()  # a step that only decodes is padded to the next of these, which ascend
 
     def __init__(self, device: torch.device, dtype: torch.dtype, shard: Shard = WHOLE) -> None:
         self.device = device
         self.dtype = dtype
         self.shard = shard
 
+    def call(self, function: Callable[[], object]) -> None:
+        """For what is too rare or too light to have a kernel: torch's operations, which never wait for the device."""
+        function()
+
     def reduce(self, x: Tensor) -> None:
         """Sum over the shards."""
-        self.shard.reduce(x)
+        if self.shard.count > 1:
+            self.call(partial(self.shard.reduce, x))
 
     def end_branch(self, x: Tensor, layer: Linear, hidden: Tensor, norm: Norm, out: Tensor) -> None:
         """Add every shard's result of a layer to `hidden`, and normalize that for the next branch."""
@@ -114,18 +130,18 @@ class Kernels(ABC):
         """`out = x[rows]`."""
 
     @abstractmethod
-    def norm(self, x: Tensor, norm: Norm, out: Tensor) -> None:
-        """Normalize each row."""
+    def norm(self, x: Tensor, norm: Norm, out: Tensor, *, add: bool = False) -> None:
+        """Normalize each row. `out` may be `x`, and then also be only some of a tensor's columns."""
 
     @abstractmethod
-    def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False) -> None:
+    def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False, blocks: Blocks | None = None) -> None:
         """Apply a layer. With `add`, the result is added to `out`, as a residual branch is."""
 
     @abstractmethod
     def rotate_and_cache(self, qkv: Tensor, heads: Heads, rotary: Tensor | None, batch: Batch, cache: Tensor) -> None:
         """Rotate queries and keys in place, then write keys and values to their pages.
 
-        `rotary` is `[positions, 2, heads.size // 2]` in float32: cosines, then sines.
+        `rotary` is `[tokens, 2, heads.size // 2]` in float32: cosines, then sines.
         """
 
     @abstractmethod

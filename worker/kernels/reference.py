@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from worker.kernels.batch import Batch
-from worker.kernels.interface import Activation, Heads, Kernels, Linear, Norm
+from worker.kernels.interface import Activation, Blocks, Heads, Kernels, Linear, Norm
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.NONE: lambda x: x,
@@ -29,9 +29,9 @@ class ReferenceKernels(Kernels):
         return self._num_launches
 
     def prepare(self, layer: Linear) -> Linear:
-        bias = None if layer.bias is None else layer.bias.to(self.device, self.dtype)
+        bias = None if layer.bias is None else layer.bias.to(self.device, self.dtype, copy=True)
         weight = layer.weight if isinstance(layer.weight, Tensor) else layer.weight.dequantize()
-        return replace(layer, weight=weight.to(self.device, self.dtype).contiguous(), bias=bias)
+        return replace(layer, weight=weight.to(self.device, self.dtype, copy=True).contiguous(), bias=bias)
 
     def page_shape(self, heads: Heads) -> tuple[int, ...]:
         return self.page_size, 2, heads.num_kv, heads.size
@@ -45,27 +45,25 @@ class ReferenceKernels(Kernels):
     def select(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
         torch.index_select(x, 0, rows, out=out)
 
-    def norm(self, x: Tensor, norm: Norm, out: Tensor) -> None:
-        if norm.centered:
-            out.copy_(functional.layer_norm(x, x.shape[1:], norm.weight, norm.bias, norm.eps))
-        else:
-            out.copy_(functional.rms_norm(x, list(x.shape[1:]), norm.weight, norm.eps))
+    def norm(self, x: Tensor, norm: Norm, out: Tensor, *, add: bool = False) -> None:
+        groups = x.float().unflatten(1, (norm.num_groups, -1))
+        normalize = functional.layer_norm if norm.centered else functional.rms_norm
+        y = normalize(groups, [groups.shape[2]], eps=norm.eps).flatten(1) * norm.weight
+        _write(y if norm.bias is None else y + norm.bias, out, add)
 
-    def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False) -> None:
+    def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False, blocks: Blocks | None = None) -> None:
         self._num_launches += 1
-        y = functional.linear(x, layer.weight, layer.bias)
-        activate = ACTIVATIONS[layer.activation]
-        if layer.gated:
-            gate, up = y.chunk(2, dim=1)
-            _write(activate(gate) * up, out, add)
-        else:
-            _write(activate(y), out, add)
+        members, activate = layer.weight.chunk(layer.num_members), ACTIVATIONS[layer.activation]
+        for member, first, count in blocks.table.tolist() if blocks else [(0, 0, len(x))]:
+            y = functional.linear(x[first : first + count], members[member], layer.bias)
+            gate, *up = y.chunk(1 + layer.gated, dim=1)
+            _write(activate(gate) * up[0] if up else activate(y), out[first : first + count], add)
 
     def rotate_and_cache(self, qkv: Tensor, heads: Heads, rotary: Tensor | None, batch: Batch, cache: Tensor) -> None:
         by_head = qkv.unflatten(1, (-1, heads.size))
         if rotary is not None:
             queries_and_keys = by_head[:, : heads.num_query + heads.num_kv]
-            cos, sin = rotary[batch.positions].chunk(2, dim=1)
+            cos, sin = rotary.chunk(2, dim=1)
             low, high = queries_and_keys.chunk(2, dim=2)
             queries_and_keys.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2))
         pages = batch.page_table[batch.owners, batch.positions // self.page_size]

@@ -2,16 +2,20 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from worker.kernels.batch import Batch, BatchBuffers, Chunk
-from worker.kernels.interface import Kernels
+from worker.kernels.interface import Kernels, Linear, Norm
 from worker.kernels.memory import reserve
-from worker.models.interface import Capacity
-from worker.models.parameters import Parameters
-from worker.models.spec import Rotary, Spec
+from worker.models.experts import Mixture
+from worker.models.interface import Capacity, Placement
+from worker.models.parameters import Layer, Parameters
+from worker.models.rotation import Rotation
+from worker.models.spec import QkNorm, Spec
 from worker.models.split import Split
 
 
@@ -25,32 +29,49 @@ class Decoder:
         self.capacity = capacity
         self.vocab_size = spec.vocab_size
         self.runs_ahead = kernels.device.type != "cpu"
+        self.placement = Placement("decoder", kernels.device, kernels.name, kernels.shard.count)
+        self.progress = kernels.progress
         self._split = split = Split(spec, kernels.shard)
         self._heads = heads = split.heads.to(kernels.device)
 
         def buffer(*shape: int) -> Tensor:
             return reserve(shape, kernels.dtype, kernels.device)
 
-        max_tokens, max_pages = capacity.max_step_tokens, capacity.pages_for(capacity.max_length)
-        widths = spec.hidden_size, spec.hidden_size, sum(heads.widths), heads.widths[0], len(split.mlp)
+        size, max_tokens, max_pages = (
+            spec.hidden_size,
+            capacity.max_step_tokens,
+            capacity.pages_for(capacity.max_length),
+        )
+        widths = size, size, sum(heads.widths), heads.widths[0], len(split.share(spec.mlp_size))
         self._activations = [buffer(max_tokens, width) for width in widths]
         self._logits = buffer(capacity.max_logits, split.table_rows)
         # One page more than sequences can have, for padding to write to.
         self.padding = Chunk([0], start=0, pages=[capacity.num_pages])
         self._caches = [buffer(capacity.num_pages + 1, *kernels.page_shape(heads)) for _ in parameters.layers]
         self._batches = BatchBuffers(max_tokens, capacity.max_sequences, max_pages, kernels.device)
-        self._rotary = _rotary_table(spec.rotary, capacity.max_length).to(kernels.device) if spec.rotary else None
+        self._rotations = {kind: Rotation(kind, heads.size, max_tokens, kernels.device) for kind in set(spec.rotaries)}
+        if experts := spec.experts:
+            self._mixture = Mixture(experts, size, len(split.share(experts.size)), max_tokens, kernels)
+        self._norm_shares = [shares.to(kernels.device) for shares in split.norm_shares]
 
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
         shard, num_logits = self.kernels.shard, sum(chunk.num_logits for chunk in chunks)
         if num_logits == len(chunks) == sum(len(chunk.tokens) for chunk in chunks):
             size = next((size for size in self.kernels.graph_sizes if size >= len(chunks)), 0)
             chunks = [*chunks, *[self.padding] * (size - len(chunks))]
-        self.kernels.run(self._forward, self._batches.fill(self._in_own_table(chunks) if shard.count > 1 else chunks))
-        if shard.count == 1:
-            return self._logits[:num_logits]
-        parts = zip(shard.gather(self._logits[:num_logits]), self._split.vocabularies, strict=True)
-        return torch.cat([logits[:, : len(vocabulary)] for logits, vocabulary in parts], dim=1)
+        self._batch = batch = self._batches.fill(self._in_own_table(chunks) if shard.count > 1 else chunks)
+        for rotation in self._rotations.values():
+            rotation.fill(batch)
+        has_inserts = any(chunk.inserts for chunk in chunks)
+        self.kernels.run(self._forward_with_inserts if has_inserts else self._forward, batch)
+
+        logits = self._logits[:num_logits]
+        if shard.count > 1:
+            parts = zip(shard.gather(logits), self._split.vocabularies, strict=True)
+            logits = torch.cat([part[:, : len(vocabulary)] for part, vocabulary in parts], dim=1)
+        if self.spec.logit_scale != 1:
+            logits.mul_(self.spec.logit_scale)
+        return logits.div_(cap).tanh_().mul_(cap) if (cap := self.spec.logit_softcap) else logits
 
     def _in_own_table(self, chunks: Sequence[Chunk]) -> list[Chunk]:
         own, other = self._split.vocabularies[self.kernels.shard.rank], self._split.table_rows - 1
@@ -59,33 +80,101 @@ class Decoder:
             for chunk in chunks
         ]
 
-    def _forward(self, batch: Batch) -> None:
-        ops, parameters, heads, layers = self.kernels, self.parameters, self._heads, self.parameters.layers
+    def _forward_with_inserts(self, batch: Batch) -> None:
+        self._forward(batch, has_inserts=True)
+
+    def _forward(self, batch: Batch, has_inserts: bool = False) -> None:
+        ops, spec, parameters, layers = self.kernels, self.spec, self.parameters, self.parameters.layers
         num_tokens, num_logits = batch.shape
         hidden, normed, qkv, attended, inner = (buffer[:num_tokens] for buffer in self._activations)
 
-        ops.embed(batch.tokens, parameters.embedding, hidden)
-        ops.reduce(hidden)
-        if parameters.position_embedding:
-            ops.embed(batch.positions, parameters.position_embedding, hidden, add=True)
-
+        self._embed(batch, hidden, has_inserts)
         first_norm, *next_norms = *(layer.attention_norm for layer in layers), parameters.final_norm
-        ops.norm(hidden, first_norm, normed)
-        for layer, cache, next_norm in zip(layers, self._caches, next_norms, strict=True):
-            ops.linear(normed, layer.qkv, qkv)
-            ops.rotate_and_cache(qkv, heads, self._rotary, batch, cache)
-            ops.attend(qkv, heads, batch, cache, attended)
+        x = self._norm(hidden, first_norm, normed)
+        for index, (layer, next_norm) in enumerate(zip(layers, next_norms, strict=True)):
+            ops.linear(x, layer.qkv, qkv)
+            self._attend(index, qkv, batch, attended)
             if layer is layers[-1] and num_logits < num_tokens:  # the cache is complete, and the rest is for logits
                 if not num_logits:
                     return
                 hidden, attended = self._select(batch, hidden, normed), self._select(batch, attended, qkv)
                 normed, inner = self._activations[0][:num_logits], inner[:num_logits]
-            ops.end_branch(attended, layer.attention_out, hidden, layer.mlp_norm, normed)
+            if spec.parallel:
+                ops.linear(self._norm(hidden, layer.mlp_norm, normed), layer.mlp_in, inner)
+            x = self._end_branch(
+                attended, layer.attention_out, layer.after_attention_norm, hidden, layer.mlp_norm, normed
+            )
 
-            ops.linear(normed, layer.mlp_in, inner)
-            ops.end_branch(inner, layer.mlp_out, hidden, next_norm, normed)
+            if layer.router:
+                self._mixture.apply(x, layer, normed)
+                x = self._join(normed, layer.after_mlp_norm, hidden, next_norm)
+                continue
+            if not spec.parallel:
+                ops.linear(x, layer.mlp_in, inner)
+            x = self._end_branch(inner, layer.mlp_out, layer.after_mlp_norm, hidden, next_norm, normed)
 
-        ops.linear(normed, parameters.head, self._logits[:num_logits])
+        ops.linear(x, parameters.head, self._logits[:num_logits])
+
+    def _embed(self, batch: Batch, hidden: Tensor, has_inserts: bool) -> None:
+        ops, parameters = self.kernels, self.parameters
+        ops.embed(batch.tokens, parameters.embedding, hidden)
+        ops.reduce(hidden)
+        if self.spec.embedding_scale != 1:
+            ops.call(partial(hidden.mul_, self.spec.embedding_scale))
+        if has_inserts:
+            ops.call(partial(self._insert, hidden))
+        if parameters.position_embedding:
+            ops.embed(batch.positions, parameters.position_embedding, hidden, add=True)
+        self._norm(hidden, parameters.embedding_norm, hidden)
+
+    def _insert(self, hidden: Tensor) -> None:
+        chunks = self._batch.chunks  # of this step, and not of the one that was recorded
+        for chunk, rows in zip(chunks, hidden.split([len(chunk.tokens) for chunk in chunks]), strict=True):
+            for first, embeddings in chunk.inserts:
+                rows[first : first + len(embeddings)] = embeddings
+
+    def _attend(self, index: int, qkv: Tensor, batch: Batch, out: Tensor) -> None:
+        ops, spec, cache = self.kernels, self.spec, self._caches[index]
+        heads = replace(self._heads, window=spec.windows[index]) if spec.windows else self._heads
+        if spec.qkv_limit:
+            ops.call(partial(qkv.clamp_, -spec.qkv_limit, spec.qkv_limit))
+        if spec.qk_norm:
+            self._norm_queries_and_keys(qkv.split(heads.widths, dim=1)[:2], self.parameters.layers[index])
+        rotary = self._rotations[spec.rotaries[index]].table[: len(qkv)] if spec.rotaries else None
+        ops.rotate_and_cache(qkv, heads, rotary, batch, cache)
+        ops.attend(qkv, heads, batch, cache, out)
+
+    def _norm_queries_and_keys(self, parts: Sequence[Tensor], layer: Layer) -> None:
+        ops = self.kernels
+        for x, norm, share in zip(parts, layer.qk_norms, self._norm_shares, strict=True):
+            if self.spec.qk_norm is QkNorm.WHOLE and ops.shard.count > 1:
+                ops.call(partial(self._split.norm_across_shards, x, norm, share))
+            else:
+                ops.norm(x, norm, x)
+
+    def _end_branch(
+        self, x: Tensor, layer: Linear, after: Norm | None, hidden: Tensor, norm: Norm | None, out: Tensor
+    ) -> Tensor:
+        """Apply a branch's last layer and add that to `hidden`. Gives the next branch's input."""
+        if norm and not after and self.spec.residual_scale == 1:
+            self.kernels.end_branch(x, layer, hidden, norm, out)
+            return out
+        self.kernels.linear(x, layer, out)
+        return self._join(out, after, hidden, norm)
+
+    def _join(self, branch: Tensor, after: Norm | None, hidden: Tensor, norm: Norm | None) -> Tensor:
+        self.kernels.reduce(branch)
+        if after:
+            self.kernels.norm(branch, after, hidden, add=True)
+        else:
+            self.kernels.call(lambda: hidden.add_(branch.mul_(self.spec.residual_scale)))
+        return self._norm(hidden, norm, branch)
+
+    def _norm(self, x: Tensor, norm: Norm | None, out: Tensor) -> Tensor:
+        if not norm:
+            return x
+        self.kernels.norm(x, norm, out)
+        return out
 
     def _select(self, batch: Batch, x: Tensor, spare: Tensor) -> Tensor:
         """The rows of `x` that want logits, in the memory of `spare`."""
@@ -98,8 +187,3 @@ class Decoder:
 def page_bytes(spec: Spec, kernels: Kernels) -> int:
     """The memory that one page takes over all layers."""
     return spec.num_layers * math.prod(kernels.page_shape(Split(spec, kernels.shard).heads)) * kernels.dtype.itemsize
-
-
-def _rotary_table(rotary: Rotary, num_positions: int) -> Tensor:
-    angles = torch.outer(torch.arange(num_positions).float(), rotary.frequencies)
-    return torch.stack([angles.cos(), angles.sin()], dim=1) * rotary.magnitude

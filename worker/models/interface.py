@@ -1,9 +1,10 @@
 """What the engine needs from a model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from worker.kernels.batch import Chunk
@@ -22,10 +23,13 @@ class Capacity:
     max_scored_tokens: int = 64  # prompt tokens in one step whose logits are kept
     max_drafts: int = 0  # of one sequence in a step
     max_drafting_step: int = 0  # the tokens that drafts may fill a step up to: while it waits for memory, they are free
+    max_span: int = 0  # tokens that must be computed together, for which a step may pass `max_prefill_tokens`
+    steady_length: int = 0  # a longer sequence is rotated otherwise, so its keys differ; 0 for no such length
+    switches: bool = False  # a sequence that grows past that is computed again from its start
 
     @property
     def max_step_tokens(self) -> int:
-        return max(self.max_sequences + self.max_prefill_tokens, self.max_drafting_step)
+        return max(self.max_sequences + max(self.max_prefill_tokens, self.max_span), self.max_drafting_step)
 
     @property
     def max_logits(self) -> int:
@@ -35,7 +39,16 @@ class Capacity:
         return -(-num_tokens // self.page_size)
 
 
+class Placement(NamedTuple):
+    runner: str
+    device: torch.device
+    kernels: str
+    num_shards: int = 1
+
+
 class Model(Protocol):
+    placement: Placement
+    progress: Callable[[], object]  # something that keeps changing while a forward pass gets on. Any thread may ask
     capacity: Capacity
     vocab_size: int
     runs_ahead: bool  # `forward` returns while the device is still at work

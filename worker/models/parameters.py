@@ -1,7 +1,6 @@
-"""The decoder's weights. A checkpoint's names and layouts are settled here, at load."""
+"""The decoder's weights, read from a checkpoint and handed to the kernels."""
 
 from dataclasses import dataclass, replace
-from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -9,7 +8,8 @@ from torch.nn.functional import pad
 from tqdm import trange
 
 from worker.kernels.interface import Kernels, Linear, Norm
-from worker.models.spec import Spec
+from worker.models.layout import Layout, Piece
+from worker.models.spec import Bias, NormKind, QkNorm, Spec
 from worker.models.split import Split
 from worker.weights.quantized import SCHEMES, Scheme, quantize
 from worker.weights.reader import Part, Weights
@@ -19,12 +19,16 @@ HEAD_SCHEME = SCHEMES["int8"]  # at 4 bits, the head would cost more quality tha
 
 @dataclass(frozen=True)
 class Layer:
-    attention_norm: Norm
+    attention_norm: Norm | None
     qkv: Linear
+    qk_norms: list[Norm]  # none, or one for the queries and one for the keys
     attention_out: Linear
-    mlp_norm: Norm
+    after_attention_norm: Norm | None
+    mlp_norm: Norm | None
+    router: Linear | None
     mlp_in: Linear
     mlp_out: Linear
+    after_mlp_norm: Norm | None
 
     @property
     def linears(self) -> list[Linear]:
@@ -35,6 +39,7 @@ class Layer:
 class Parameters:
     embedding: Linear
     position_embedding: Linear | None
+    embedding_norm: Norm | None
     layers: list[Layer]
     final_norm: Norm
     head: Linear
@@ -42,25 +47,28 @@ class Parameters:
 
 def stored_dtype(spec: Spec, weights: Weights) -> torch.dtype:
     name = f"{_embedding_name(spec, weights)}.weight"
-    return weights.read(name, spec.vocab_size, spec.hidden_size, part=Part([range(1)])).dtype
+    return weights.read(name, spec.vocab_size, spec.hidden_size, part=Part(torch.arange(1))).dtype
 
 
 def load_parameters(
     spec: Spec, weights: Weights, kernels: Kernels, dtype: torch.dtype, scheme: Scheme | None = None
 ) -> Parameters:
     """The part that belongs to the kernels' shard."""
-    loader, names = _Loader(spec, Split(spec, kernels.shard), weights, kernels, dtype, scheme), spec.names
-    embedding_name = _embedding_name(spec, weights)
-    embedding, head_name = loader.tokens(embedding_name), embedding_name if spec.tied_head else names.head
+    loader, names = _Loader(spec, Layout(spec, Split(spec, kernels.shard)), weights, kernels, dtype, scheme), spec.names
+    embedding_name, head_bias = _embedding_name(spec, weights), f"{names.head}.bias" * (Bias.HEAD in spec.biases)
+    embedding = head = loader.tokens(embedding_name)
+    if scheme or head_bias or not spec.tied_head:
+        head = loader.tokens(embedding_name if spec.tied_head else names.head, head_bias, scheme and HEAD_SCHEME)
     numbers = trange(
         spec.num_layers, desc="Loading", unit="layer", leave=False, disable=bool(kernels.shard.rank) or None
     )
     return Parameters(
         embedding=embedding,
         position_embedding=loader.positions(names.position_embedding) if names.position_embedding else None,
+        embedding_norm=loader.norm(names.embedding_norm) if names.embedding_norm else None,
         layers=[loader.layer(index) for index in numbers],
         final_norm=loader.norm(names.final_norm),
-        head=embedding if spec.tied_head and not scheme else loader.tokens(head_name, scheme and HEAD_SCHEME),
+        head=head,
     )
 
 
@@ -74,71 +82,90 @@ def _embedding_name(spec: Spec, weights: Weights) -> str:
 @dataclass(frozen=True)
 class _Loader:
     spec: Spec
-    split: Split
+    layout: Layout
     weights: Weights
     kernels: Kernels
     dtype: torch.dtype
     scheme: Scheme | None
 
     def layer(self, index: int) -> Layer:
-        spec, names, split, num_parts = self.spec, self.spec.names, self.split, 2 if self.spec.gated_mlp else 1
-        qkv_names, mlp_names = ([name.format(index) for name in parts] for parts in (names.qkv, names.mlp_in))
-        qkv = self._first_of_branch(qkv_names, spec.heads.widths, split.qkv, spec.attention_bias)
-        mlp_in = self._first_of_branch(mlp_names, [spec.mlp_size] * num_parts, [[split.mlp]] * num_parts, spec.mlp_bias)
-        attention_out = names.attention_out.format(index), spec.heads.widths[0], split.qkv[0], spec.attention_bias
-        mlp_out = names.mlp_out.format(index), spec.mlp_size, [split.mlp], spec.mlp_bias
-        return Layer(
-            attention_norm=self.norm(names.attention_norm.format(index)),
-            qkv=self._prepare(qkv, self.scheme),
-            attention_out=self._prepare(self._last_of_branch(*attention_out), self.scheme),
-            mlp_norm=self.norm(names.mlp_norm.format(index)),
-            mlp_in=self._prepare(replace(mlp_in, activation=spec.activation, gated=spec.gated_mlp), self.scheme),
-            mlp_out=self._prepare(self._last_of_branch(*mlp_out), self.scheme),
+        spec, names, pieces, experts = (
+            self.spec,
+            self.spec.names,
+            self.layout.pieces(index),
+            self.spec.experts_of(index),
         )
 
-    def tokens(self, name: str, scheme: Scheme | None = None) -> Linear:
-        own = self.split.vocabularies[self.kernels.shard.rank]
-        weight = self.weights.read(f"{name}.weight", self.spec.vocab_size, self.spec.hidden_size, part=Part([own]))
-        if missing := self.split.table_rows - len(own):
-            weight = pad(weight, (0, 0, 0, missing))
-        return self._prepare(Linear(weight), scheme)
+        def norm(name: str | None) -> Norm | None:
+            return self.norm(self.layout.name(index, name)) if name else None
+
+        def linear(role: str, bias: Bias, **changes: object) -> Linear:
+            return self._prepare(replace(self._stack(pieces[role], bias in spec.biases), **changes), self.scheme)  # type: ignore[arg-type]
+
+        router, num_members = self.layout.name(index, f"{names.router}.weight"), experts.count if experts else 1
+        return Layer(
+            attention_norm=norm(names.attention_norm),
+            qkv=linear("qkv", Bias.QKV),
+            qk_norms=[self._qk_norm(index, which) for which in range(2 if spec.qk_norm else 0)],
+            attention_out=linear("attention_out", Bias.ATTENTION_OUT),
+            after_attention_norm=norm(names.after_attention_norm),
+            mlp_norm=norm(names.mlp_norm),
+            router=self._prepare(Linear(self.weights.read(router, num_members, spec.hidden_size))) if experts else None,
+            mlp_in=linear(
+                "mlp_in", Bias.MLP, activation=spec.activation, gated=spec.gated_mlp, num_members=num_members
+            ),
+            mlp_out=linear("mlp_out", Bias.MLP, num_members=num_members),
+            after_mlp_norm=norm(names.after_mlp_norm),
+        )
+
+    def tokens(self, name: str, bias_name: str = "", scheme: Scheme | None = None) -> Linear:
+        spec, split = self.spec, self.layout.split
+        own = split.vocabularies[self.kernels.shard.rank]
+        part, missing = Part(torch.arange(own.start, own.stop)), split.table_rows - len(own)
+        weight = self.weights.read(f"{name}.weight", spec.vocab_size, spec.hidden_size, part=part)
+        bias = pad(self.weights.read(bias_name, spec.vocab_size, part=part), (0, missing)) if bias_name else None
+        return self._prepare(Linear(pad(weight, (0, 0, 0, missing)) if missing else weight, bias), scheme)
 
     def positions(self, name: str) -> Linear:
-        return self._prepare(
-            Linear(self.weights.read(f"{name}.weight", self.spec.max_positions, self.spec.hidden_size))
-        )
+        spec, offset = self.spec, self.spec.names.position_offset
+        table = self.weights.read(f"{name}.weight", offset + spec.max_positions, spec.hidden_size)
+        return self._prepare(Linear(table[offset:]))
 
-    def norm(self, name: str) -> Norm:
+    def norm(self, name: str, shape: tuple[int, ...] = (), rows: Tensor | None = None, num_groups: int = 1) -> Norm:
         spec = self.spec
-        bias = self._vector(f"{name}.bias", spec.hidden_size) if spec.layer_norm else None
-        weight = self._vector(f"{name}.weight", spec.hidden_size)
-        return Norm(weight, bias, float(spec.norm_eps), centered=spec.layer_norm)
 
-    def _first_of_branch(self, names: list[str], widths: list[int], own: list[list[range]], biased: bool) -> Linear:
-        """Several projections, stacked. Of each, only the outputs in `own`."""
-        if len(names) == 1:  # already stacked in the checkpoint
-            offsets = zip(accumulate(widths, initial=0), own, strict=False)
-            own = [[range(at + part.start, at + part.stop) for at, ranges in offsets for part in ranges]]
-            widths = [sum(widths)]
-        parts = list(zip(names, widths, map(Part, own), strict=True))
-        weight = torch.cat([self._matrix(name, width, self.spec.hidden_size, part) for name, width, part in parts])
-        biases = [self._vector(f"{name}.bias", width, part) for name, width, part in parts if biased]
-        return Linear(weight, torch.cat(biases) if biased else None)
+        def read(kind: str) -> Tensor:
+            stored = self.weights.read(f"{name}.{kind}", *shape or [spec.hidden_size]).flatten()
+            return (stored if rows is None else stored[rows]).to(self.kernels.device, torch.float32, copy=True)
 
-    def _last_of_branch(self, name: str, num_inputs: int, own: list[range], biased: bool) -> Linear:
-        """The shards' results are summed, so only one adds the bias."""
-        size = self.spec.hidden_size
-        bias = self._vector(f"{name}.bias", size) if biased and self.kernels.shard.rank == 0 else None
-        return Linear(self._matrix(name, size, num_inputs, Part(own, dim=1)), bias)
+        weight = read("weight") + float(spec.norm is NormKind.RMS_PLUS_ONE)
+        bias = read("bias") if Bias.NORM in spec.biases else None
+        return Norm(weight, bias, float(spec.norm_eps), spec.norm is NormKind.LAYER, num_groups)
 
-    def _prepare(self, layer: Linear, scheme: Scheme | None = None) -> Linear:
-        weight = layer.weight.to(self.dtype)
-        return self.kernels.prepare(replace(layer, weight=quantize(weight, scheme) if scheme else weight))
+    def _qk_norm(self, layer: int, which: int) -> Norm:
+        size, width, rows = self.spec.heads.size, self.spec.heads.widths[which], self.layout.qkv_rows[which]
+        name = self.layout.name(layer, self.spec.names.qk_norms[which])
+        if self.spec.qk_norm is QkNorm.WHOLE:
+            return self.norm(name, (width,), rows)
+        if self.spec.qk_norm is QkNorm.PER_HEAD:
+            return self.norm(name, (width // size, size), rows, len(rows) // size)
+        return self.norm(name, (size,), rows % size, len(rows) // size)
 
-    def _matrix(self, name: str, outputs: int, inputs: int, part: Part) -> Tensor:
+    def _stack(self, pieces: list[Piece], biased: bool) -> Linear:
+        weights = [self._matrix(piece) for piece in pieces]
+        weight = torch.cat(weights) if len(weights) > 1 else weights[0]
+        by_columns = pieces[0].part.dim == 1
+        if not biased or (by_columns and self.kernels.shard.rank):  # the shards' results are summed, so one adds it
+            return Linear(weight)
+        parts = [(f"{name}.bias", size, None if by_columns else part) for name, size, _, part in pieces]
+        return Linear(weight, torch.cat([self.weights.read(name, size, part=part) for name, size, part in parts]))
+
+    def _matrix(self, piece: Piece) -> Tensor:
+        name, outputs, inputs, part = piece
         if self.spec.names.transposed:
             return self.weights.read(f"{name}.weight", inputs, outputs, part=part._replace(dim=1 - part.dim)).T
         return self.weights.read(f"{name}.weight", outputs, inputs, part=part)
 
-    def _vector(self, name: str, size: int, part: Part | None = None) -> Tensor:
-        return self.weights.read(name, size, part=part).to(self.kernels.device, self.kernels.dtype, copy=True)
+    def _prepare(self, layer: Linear, scheme: Scheme | None = None) -> Linear:
+        weight = layer.weight.to(self.dtype)
+        return self.kernels.prepare(replace(layer, weight=quantize(weight, scheme) if scheme else weight))

@@ -4,10 +4,14 @@ A branch's first layer is split by outputs and its last by inputs, so the shards
 """
 
 import math
+from collections import Counter
 from dataclasses import dataclass, replace
 
+import torch
+from torch import Tensor
+
 from common.errors import StartupError
-from worker.kernels.interface import Heads
+from worker.kernels.interface import Heads, Norm
 from worker.kernels.shard import Shard
 from worker.models.spec import Spec
 
@@ -43,17 +47,22 @@ class Split:
         return replace(heads, num_query=len(own), num_kv=len(self.kv_heads), slopes=slopes)
 
     @property
-    def qkv(self) -> list[list[range]]:
-        """The outputs of the query, key and value projections."""
-        size, own = self.spec.heads.size, self.query_heads
-        keys = [range(head * size, (head + 1) * size) for head in self.kv_heads]
-        if len(set(keys)) == len(keys):
-            keys = [range(keys[0].start, keys[-1].stop)]
-        return [[range(own.start * size, own.stop * size)], keys, keys]
+    def norm_shares(self) -> tuple[Tensor, Tensor]:
+        """What our queries' and keys' numbers count for in a mean over all shards, which may repeat a KV head."""
+        heads, shards = self.spec.heads, (Shard(rank, self.shard.count) for rank in range(self.shard.count))
+        copies = Counter(head for shard in shards for head in Split(self.spec, shard).kv_heads)
+        keys = torch.tensor([1 / (copies[head] * heads.widths[1]) for head in self.kv_heads])
+        return torch.tensor(1 / heads.widths[0]), keys.repeat_interleave(heads.size)
 
-    @property
-    def mlp(self) -> range:
-        return _share(self.spec.mlp_size, self.shard.rank, self.shard.count)
+    def norm_across_shards(self, x: Tensor, norm: Norm, shares: Tensor) -> None:
+        """An RMS norm, in place, of rows of which each shard has a part."""
+        mean_square = (x.float().square() * shares).sum(dim=1, keepdim=True)
+        self.shard.reduce(mean_square)
+        x.copy_(x * (mean_square + norm.eps).rsqrt() * norm.weight)
+
+    def share(self, size: int) -> range:
+        """Of an MLP's width."""
+        return _share(size, self.shard.rank, self.shard.count)
 
     @property
     def vocabularies(self) -> list[range]:

@@ -11,52 +11,70 @@ from torch import Tensor
 
 from common.errors import StartupError, first_line
 
-DTYPES = "F32", "BF16", "F16"
+DTYPES = torch.float32, torch.bfloat16, torch.float16
 
 
 class Part(NamedTuple):
-    """Some of a tensor's rows or columns, to be joined in this order."""
+    """Some of a tensor's rows or columns, in this order."""
 
-    ranges: Sequence[range]
+    indices: Tensor
     dim: int = 0
 
-    def take(self, tensor: Any) -> Tensor:
-        pieces = [tensor[(slice(None),) * self.dim + (slice(part.start, part.stop),)] for part in self.ranges]
-        return torch.cat(pieces, self.dim) if len(pieces) > 1 else cast(Tensor, pieces[0])
+    def take(self, tensor: Tensor) -> Tensor:
+        first, count = int(self.indices[0]), len(self.indices)
+        if torch.equal(self.indices, torch.arange(first, first + count)):
+            return tensor.narrow(self.dim, first, count)
+        return tensor.index_select(self.dim, self.indices.to(tensor.device))
 
 
 class Weights:
     """A checkpoint's tensors, read one at a time."""
 
     def __init__(self, files: Sequence[Path]) -> None:
-        self._files: dict[str, Path] = {}
+        self._places: dict[str, tuple[Path, str]] = {}
         for file in files:
             with _opened(file) as tensors:
-                self._files |= dict.fromkeys(tensors.keys(), file)
+                stored = {name: name for name in tensors.keys()}  # noqa: SIM118
+                # A tensor that was stored once for several names has the others in the metadata.
+                aliases = {alias: name for alias, name in (tensors.metadata() or {}).items() if name in stored}
+            self._places |= {alias: (file, name) for alias, name in (aliases | stored).items()}
 
     def __contains__(self, name: str) -> bool:
-        return self._stored_name(name) is not None
+        return self._place(name) is not None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
 
     def read(self, name: str, *shape: int, part: Part | None = None) -> Tensor:
-        """`shape` is that of the whole tensor, also if only a part is read."""
-        stored_name = self._stored_name(name)
-        if stored_name is None:
-            raise StartupError(f"the checkpoint has no tensor {name}: check that the model's files are complete")
-        # The file is mapped anew each time, so the pages of what was read before do not stay in memory.
-        with _opened(self._files[stored_name]) as tensors:
-            stored = tensors.get_slice(stored_name)
-            if stored.get_dtype() not in DTYPES:
-                raise StartupError(f"tensor {name} is {stored.get_dtype()}: use a checkpoint with 16- or 32-bit floats")
-            if stored.get_shape() != list(shape):
-                raise StartupError(
-                    f"tensor {name} is {stored.get_shape()}, but config.json makes it {list(shape)}: "
-                    "check that both belong to the same model"
-                )
-            return (part or Part([range(shape[0])])).take(stored)
+        """Floats. `shape` is that of the whole tensor, also if only a part is read."""
+        stored = self.read_any(name)
+        if stored.dtype not in DTYPES:
+            raise StartupError(f"tensor {name} is {stored.dtype}: use a checkpoint with 16- or 32-bit floats")
+        check_shape(name, stored.shape, shape)
+        return part.take(stored) if part else stored
 
-    def _stored_name(self, name: str) -> str | None:
+    def read_any(self, name: str) -> Tensor:
+        """Its file is mapped for it alone. So only what is touched takes memory, and only while the tensor lives."""
+        if not (place := self._place(name)):
+            raise missing_tensor(name)
+        with _opened(place[0]) as tensors:
+            return cast(Tensor, tensors.get_tensor(place[1]))
+
+    def _place(self, name: str) -> tuple[Path, str] | None:
         """A model that was saved without its head has no `model.` or `transformer.` before its names."""
-        return next((stored for stored in (name, name.partition(".")[2]) if stored in self._files), None)
+        return self._places.get(name) or self._places.get(name.partition(".")[2])
+
+
+def missing_tensor(name: str) -> StartupError:
+    return StartupError(f"the checkpoint has no tensor {name}: check that the model's files are complete")
+
+
+def check_shape(name: str, stored: Sequence[int], wanted: Sequence[int]) -> None:
+    if list(stored) != list(wanted):
+        raise StartupError(
+            f"tensor {name} is {list(stored)}, but config.json makes it {list(wanted)}: "
+            "check that both belong to the same model"
+        )
 
 
 @contextmanager

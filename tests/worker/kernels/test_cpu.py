@@ -62,3 +62,20 @@ def test_attention_matches_and_does_not_depend_on_chunks(cpu, shape):
     torch.testing.assert_close(first, attend_in_steps(REFERENCE, heads, sequences, seed=0), atol=1e-4, rtol=1e-4)
     for seed in 1, 2:
         assert torch.equal(attend_in_steps(cpu, heads, sequences, seed), first)
+
+
+@pytest.mark.parametrize(
+    ("options", "spans"),
+    [
+        ({"window": 33}, ()),
+        ({"softcap": 2.0}, ()),
+        ({"slopes": 2.0 ** -torch.arange(6.0)}, ()),
+        ({"window": 140}, [range(100, 290)]),
+    ],
+)
+def test_attention_s_options(cpu, options, spans):
+    heads = Heads(6, 2, 24, 0.2, **options)
+    sequences = [torch.randn(length, sum(heads.widths)) * 1.5 for length in (1, 99, 400)]
+    first = attend_in_steps(cpu, heads, sequences, 0, spans)
+    torch.testing.assert_close(first, attend_in_steps(REFERENCE, heads, sequences, 0, spans), atol=1e-4, rtol=1e-4)
+    assert torch.equal(attend_in_steps(cpu, heads, sequences, 1, spans), first)

@@ -1,36 +1,18 @@
 """Logits against transformers: through prefill, chunks, decode and shared pages."""
 
+import json
+
 import pytest
 import torch
 
-from tests.support.checkpoints import GPT2, SMOLLM, oracle, save_tiny
+from tests.support.checkpoints import GPT2, SMOLLM, edit_json, edit_tensors, oracle, save_tiny
 from tests.support.engines import load_engine
+from tests.support.families import VARIANTS
 from tests.support.logits import worst_error
+from tests.support.shards import in_shards
+from worker.kernels.batch import Chunk
+from worker.models.families import FAMILIES
 
-LLAMA3 = {
-    "rope_type": "llama3",
-    "rope_theta": 5e5,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-VARIANTS = {
-    "llama": {},
-    "llama-bfloat16-in-shards": {"dtype": torch.bfloat16, "shard_size": "50KB"},
-    "llama-float16-tied": {"dtype": torch.float16, "tie_word_embeddings": True},
-    "llama-biases-wide-heads": {"attention_bias": True, "mlp_bias": True, "head_dim": 20, "hidden_act": "gelu"},
-    "llama3-rotary": {"rope_parameters": LLAMA3},
-    "linear-rotary": {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}},
-    "yarn-rotary": {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}},
-    "gpt2": {"family": "gpt2"},
-    "gpt2-untied-unscaled": {
-        "family": "gpt2",
-        "tie_word_embeddings": False,
-        "scale_attn_weights": False,
-        "n_inner": 50,
-    },
-}
 TEXT = (
     "The mill stood where the river bends, and for two hundred years it ground the valley's grain. When the railway "
     "came, the farmers sent their harvest to the city instead, and the wheel turned only for visitors. "
@@ -44,12 +26,57 @@ TEXT = (
 )
 
 
-@pytest.mark.parametrize("kernels", ["cpu", "reference"])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_tiny_models(tmp_path, variant, kernels):
-    save_tiny(tmp_path, **VARIANTS[variant])
-    ids = torch.randint(400, (186,)).tolist()
-    assert worst_error(load_engine(tmp_path, kernels=kernels).model, oracle(tmp_path), ids) < 1e-4
+def test_every_family_and_layout(tmp_path, variant):
+    reference, ids = oracle(save_tiny(tmp_path, **VARIANTS[variant])), torch.randint(400, (186,)).tolist()
+    for kernels in "cpu", "reference":
+        model = load_engine(tmp_path, kernels=kernels, disable_grammar_support=True).model
+        assert model.placement[::2] == ("decoder", kernels)
+        assert worst_error(model, reference, ids) < 1e-4
+    count = 2 if variant == "falcon-rw" else 3  # of three, the middle one has part of each KV head's queries
+    assert worst_error(in_shards(tmp_path, count, kernels="cpu"), reference, ids) < 1e-4
+
+
+def test_no_family_goes_untested():
+    assert {variant["family"] for variant in VARIANTS.values()} == {name for name in FAMILIES if "_vl_" not in name}
+
+
+@pytest.mark.parametrize("variant", ["qwen3_moe", "phimoe", "gemma3_text", "granite", "mpt-clipped"])
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_a_sequence_s_logits_are_the_same_in_any_company(tmp_path, variant, quantize):
+    model = load_engine(save_tiny(tmp_path, **VARIANTS[variant]), quantize=quantize).model
+    ids, pages = torch.randint(400, (150,)).tolist(), range(10)
+    alone = model.forward([Chunk(ids, 0, pages)]).clone()
+    assert (alone - oracle(tmp_path)(torch.tensor([ids])).logits[:, -1]).abs().mean() < 0.1
+    for start, end in (0, 37), (37, 149), (149, 150):
+        logits = model.forward([Chunk(ids[start:end], start, pages), Chunk(ids[: end % 41], 0, range(20, 30))])
+    assert torch.equal(logits[:1], alone)
+
+
+@pytest.mark.parametrize(("variant", "old"), [("falcon-7b", {"multi_query": True}), ("falcon-40b", {"n_head_kv": 2})])
+def test_falcon_s_first_configs_need_no_remote_code(tmp_path, variant, old):
+    reference = oracle(save_tiny(tmp_path, **VARIANTS[variant]))
+    old |= {"model_type": "RefinedWeb" if "n_head_kv" in old else "RefinedWebModel", "vocab_size": 403}
+    old |= {"hidden_size": 60, "n_head": 6, "n_layer": 2, "parallel_attn": True, "alibi": False, "bias": False}
+    old |= {
+        "auto_map": {"AutoModelForCausalLM": "modelling_RW.RWForCausalLM", "AutoConfig": "configuration_RW.RWConfig"}
+    }
+    (tmp_path / "config.json").write_text(json.dumps(old))
+    for trusted in False, True:
+        assert worst_error(load_engine(tmp_path, trust_remote_code=trusted).model, reference, [*range(186)]) < 1e-4
+
+
+def test_santacoder_as_it_was_first_published(tmp_path):
+    def take_apart(tensors):
+        for name in [name for name in tensors if ".c_" in name]:
+            tensor = tensors.pop(name).t()
+            parts = {"q_attn": tensor[..., :60], "kv_attn": tensor[..., 60:]} if "c_attn" in name else {"": tensor}
+            tensors |= {name.replace("c_attn", new): part.contiguous() for new, part in parts.items()}
+
+    reference = oracle(save_tiny(tmp_path, "gpt_bigcode"))
+    edit_tensors(tmp_path, take_apart)
+    edit_json(tmp_path / "config.json", model_type="gpt2", attention_head_type="multiquery")
+    assert worst_error(load_engine(tmp_path).model, reference, [*range(186)]) < 1e-4
 
 
 @pytest.mark.parametrize("model_id", [SMOLLM, GPT2])

@@ -10,7 +10,17 @@ import numpy as np
 
 from worker.kernels.cpu.compiler import compiled, inlined
 from worker.kernels.cpu.llvm import LANES
-from worker.kernels.cpu.maths import LOG2_E, exp2, load_some, max_of_lanes, maximum, store_some, sum_of_lanes
+from worker.kernels.cpu.maths import (
+    LOG2_E,
+    exp2,
+    load_some,
+    magnitude,
+    max_of_lanes,
+    maximum,
+    store_some,
+    sum_of_lanes,
+    tanh,
+)
 from worker.kernels.cpu.matmul import Paged, Rows, multiply, multiply_paged
 from worker.kernels.cpu.vector import Pointer, fma, if_less, lane_numbers, load, scratch, splat, store
 
@@ -73,7 +83,7 @@ def rotate_and_cache(arguments: Pointer, token: int) -> None:
     position = paging.positions[token]
     if op.rotates:
         half = paging.head_size // 2
-        angles = op.rotary + position * paging.head_size
+        angles = op.rotary + token * paging.head_size
         for head in range(paging.num_query_heads + paging.num_kv_heads):
             x = _head(op.qkv, paging, token, head)
             for k in range(0, half, LANES):
@@ -98,7 +108,12 @@ class AttendArgs(NamedTuple):
     paging: Paging
     out: Pointer
     num_tokens: int
+    reaches: Pointer
     scale: float
+    window: int
+    softcap: float
+    slopes: Pointer
+    has_slopes: int
 
 
 def attend(arguments: Pointer, task: int) -> None:
@@ -129,19 +144,22 @@ def _attend_tile(op: AttendArgs, kv_head: int, token: int, num_tokens: int) -> N
         for k in range(0, size, LANES):
             store(queries.first + row * padded + k, load_some(query + k, size - k) * (op.scale * LOG2_E))
             store(sums.first + row * padded + k, splat(0.0))
-        store(peaks + row * LANES, splat(-np.inf))
+        store(peaks + row * LANES, splat(-1e30))  # finite, since a window may hide a whole span
         store(totals + row * LANES, splat(0.0))
 
     first_position = paging.positions[token]
-    length, following = first_position + num_tokens, min(token + num_tokens, op.num_tokens - 1)
-    for start in range(0, length, SPAN):
+    length, following = op.reaches[token + num_tokens - 1] + 1, min(token + num_tokens, op.num_tokens - 1)
+    hidden = max(0, first_position + 1 - op.window) if op.window else 0
+    for start in range(hidden // SPAN * SPAN, length, SPAN):
         width = min(SPAN, length - start)
         for at in range(0, width, PAGE_SIZE):
             keys = _keys(paging, token, start + at, kv_head)
             values = _values(paging, token, start + at, kv_head)
             multiply(queries, num_rows, keys, size, Rows(scores.first + at, SPAN), False, values)
         for row in range(num_rows):
-            num_visible = first_position + row // group + 1 - start
+            own_place, head = first_position + row // group - start, kv_head * group + row % group
+            _bend(op, scores.first + row * SPAN, width, own_place, head)
+            num_visible = op.reaches[token + row // group] + 1 - start
             _find_peak(scores.first + row * SPAN, width, num_visible, peaks + row * LANES, falls + row * LANES)
         for row in range(num_rows):  # a loop of its own, so that neither waits for a row's last result
             state = peaks + row * LANES, falls + row * LANES, totals + row * LANES, sums.first + row * padded
@@ -159,6 +177,20 @@ def _attend_tile(op: AttendArgs, kv_head: int, token: int, num_tokens: int) -> N
         total = sum_of_lanes(load(totals + row * LANES))
         for k in range(0, size, LANES):
             store_some(op.out + head * size + k, load(sums.first + row * padded + k) / total, size - k)
+
+
+@inlined
+def _bend(op: AttendArgs, scores: Pointer, width: int, own_place: int, head: int) -> None:
+    """Softcap, ALiBi and window, on one query's scores. Those are already multiplied by log2(e)."""
+    if not (op.window or op.softcap or op.has_slopes):
+        return
+    for at in range(0, width, LANES):
+        score, distance = load(scores + at), (own_place - at) - lane_numbers()
+        if op.softcap:
+            score = tanh(score / (op.softcap * LOG2_E)) * (op.softcap * LOG2_E)
+        if op.has_slopes:
+            score = score - magnitude(distance) * (op.slopes[head] * LOG2_E)
+        store(scores + at, if_less(distance, op.window, score, -np.inf) if op.window else score)
 
 
 @inlined

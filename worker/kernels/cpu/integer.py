@@ -17,6 +17,7 @@ from worker.kernels.cpu.pairs import code_bits, dot_pairs, load_codes, to_floats
 from worker.kernels.cpu.rounding import Rounded, group_sums, row_scale
 from worker.kernels.cpu.tiles import WIDE_PANELS, Tile, in_tiles
 from worker.kernels.cpu.vector import Pointer, fma, load, prefetch, scratch, splat, store
+from worker.kernels.interface import Linear
 from worker.weights.quantized import Quantized
 
 WIDE_ROWS = 1  # unpacking the codes takes the registers that would hold more
@@ -29,29 +30,33 @@ FETCH_BYTES = 1024
 class Packed:
     """A line's lowest bits are a panel's codes for two inputs, its next bits those for the next two, and so on."""
 
-    codes: Tensor  # [panels, parts, lines, 16, 2] words of 16 bits, as bytes whose type tells a code's bits
-    grid: Tensor  # [panels, parts, groups, scale and zero, 16]
+    codes: Tensor  # [members, panels, parts, lines, 16, 2] words of 16 bits, as bytes whose type tells a code's bits
+    grid: Tensor  # [members, panels, parts, groups × (scale, zero), 16]
     group_size: int
     order: Tensor | None
     column_scales: Tensor
+
+    @property
+    def num_groups(self) -> int:
+        return self.grid.shape[3] // 2
 
     @property
     def nbytes(self) -> int:
         return self.codes.nbytes + self.grid.nbytes
 
 
-def pack(weight: Quantized, gated: bool, place: Callable[[Tensor], Tensor]) -> Packed:
+def pack(weight: Quantized, layer: Linear, place: Callable[[Tensor], Tensor]) -> Packed:
     num_inputs, per_word = weight.codes.shape[1], 16 // weight.bits
     group_size = MAX_GROUP if weight.group_size >= num_inputs else math.gcd(weight.group_size, MAX_GROUP)
     assert group_size % LANES == 0
     groups = torch.arange(0, num_inputs, group_size) // weight.group_size
-    grid = to_panels(torch.stack([weight.scales, weight.zeros], dim=2)[:, groups].flatten(1), gated)
+    grid = to_panels(torch.stack([weight.scales, weight.zeros], dim=2)[:, groups].flatten(1), layer)
 
     fields = pad(weight.codes, (0, -num_inputs % LANES)).unflatten(1, (-1, per_word, 2))
     words = fields[:, :, 0].short()
     for index in range(1, per_word):
         words |= fields[:, :, index].short() << index * weight.bits
-    lines = to_panels(words.view(torch.int32)[..., 0], gated).contiguous()
+    lines = to_panels(words.view(torch.int32)[..., 0], layer).contiguous()
     codes = lines.view(torch.uint8 if weight.bits == 8 else torch.int8)
     order = None if weight.order is None else weight.order.int()
     column_scales = torch.ones(num_inputs) if weight.column_scales is None else weight.column_scales
@@ -63,6 +68,7 @@ class IntegerArgs(NamedTuple):
     grid: Pointer
     num_pairs: int
     group_size: int
+    num_groups: int
 
 
 class Panel(NamedTuple):
@@ -81,11 +87,13 @@ class Product(NamedTuple):
 
 def linear(arguments: Pointer, task: int) -> None:
     op: IntegerArgs = arguments[0]
-    layer, num_groups = op.layer, (2 * op.num_pairs + op.group_size - 1) // op.group_size
+    layer, num_groups = op.layer, op.num_groups
     block, num_bytes = find_block(layer, task), op.num_pairs * LANES * code_bits(layer.panels) // 4
     x, sums = Rounded(block.x, op.num_pairs, op.group_size), scratch(BLOCK_ROWS * 2 * LANES)
+    if not block.num_rows:
+        return
     for part in range(layer.num_parts):
-        index, out = block.panel * layer.num_parts + part, sums_of_part(layer, sums, part)
+        index, out = block.stored_panel * layer.num_parts + part, sums_of_part(layer, sums, part)
         panel = Panel(layer.panels + index * num_bytes, op.grid + index * num_groups * 2 * LANES, num_bytes, num_groups)
         _multiply(Product(x, panel, block.spacing * layer.num_parts, out), block.num_rows, layer.num_panels)
     finish_block(layer, block, sums)

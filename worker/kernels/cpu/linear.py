@@ -12,19 +12,20 @@ from worker.kernels.cpu.maths import activate, load_some, store_some
 from worker.kernels.cpu.matmul import FETCH_AHEAD, Rows, multiply, multiply_wide
 from worker.kernels.cpu.tiles import TILE_ROWS, WIDE_PANELS
 from worker.kernels.cpu.vector import Pointer, load, scratch
+from worker.kernels.interface import Linear
 
 BLOCK_ROWS = 8 * TILE_ROWS  # their inputs stay in the cache while the weights stream past
 
 
-def to_panels(weight: Tensor, gated: bool) -> Tensor:
-    """`[outputs, inputs]` as `[panels, parts, inputs, 16]`. The parts of a gated layer are gate and up."""
-    parts = weight.unflatten(0, (2 if gated else 1, -1))
-    if missing := -parts.shape[1] % (WIDE_PANELS * LANES):
+def to_panels(weight: Tensor, layer: Linear) -> Tensor:
+    """`[outputs, inputs]` as `[members, panels, parts, inputs, 16]`. The parts of a gated layer are gate and up."""
+    parts = weight.unflatten(0, (layer.num_members, 1 + layer.gated, -1))
+    if missing := -parts.shape[2] % (WIDE_PANELS * LANES):
         parts = pad(parts, (0, 0, 0, missing))
-    panels: Tensor = parts.unflatten(1, (-1, LANES))
+    panels: Tensor = parts.unflatten(2, (-1, LANES))
     if weight.dtype == torch.bfloat16:
-        panels = panels.unflatten(2, (2, -1)).transpose(2, 3).flatten(2, 3)
-    return panels.permute(1, 0, 3, 2)
+        panels = panels.unflatten(3, (2, -1)).transpose(3, 4).flatten(3, 4)
+    return panels.permute(0, 2, 1, 4, 3)
 
 
 class LinearArgs(NamedTuple):
@@ -39,10 +40,13 @@ class LinearArgs(NamedTuple):
     activation: int
     add: int
     num_panels: int  # in a task
+    blocks: Pointer
+    num_blocks: int  # 0 if the rows are simply cut into blocks
+    member_panels: int
 
     @property
     def num_tasks(self) -> int:
-        return -(-self.num_rows // BLOCK_ROWS) * -(-self.num_outputs // (self.num_panels * LANES))
+        return (self.num_blocks or -(-self.num_rows // BLOCK_ROWS)) * -(-self.num_outputs // (self.num_panels * LANES))
 
 
 class Block(NamedTuple):
@@ -52,6 +56,7 @@ class Block(NamedTuple):
     first_row: int
     num_rows: int
     panel: int
+    stored_panel: int  # its number among those of all members
     spacing: int
 
 
@@ -59,8 +64,10 @@ def linear(arguments: Pointer, task: int) -> None:
     op: LinearArgs = arguments[0]
     block, panel_size = find_block(op, task), op.num_inputs * LANES
     sums = scratch(BLOCK_ROWS * 2 * LANES)
+    if not block.num_rows:
+        return
     for part in range(op.num_parts):
-        weights, out = op.panels + (block.panel * op.num_parts + part) * panel_size, sums_of_part(op, sums, part)
+        weights, out = op.panels + (block.stored_panel * op.num_parts + part) * panel_size, sums_of_part(op, sums, part)
         if op.num_panels > 1:
             spacing = block.spacing * op.num_parts * panel_size
             multiply_wide(block.x, block.num_rows, weights, spacing, op.num_inputs, out)
@@ -74,9 +81,11 @@ def linear(arguments: Pointer, task: int) -> None:
 def find_block(op: LinearArgs, task: int) -> Block:
     spacing = (op.num_outputs - 1) // (op.num_panels * LANES) + 1
     index, panel = divmod(task, spacing)
-    first_row = index * BLOCK_ROWS
+    member, first_row, num_rows = 0, index * BLOCK_ROWS, min(BLOCK_ROWS, op.num_rows - index * BLOCK_ROWS)
+    if op.num_blocks:
+        member, first_row, num_rows = op.blocks[3 * index], op.blocks[3 * index + 1], op.blocks[3 * index + 2]
     x = Rows(op.x + first_row * op.num_inputs, op.num_inputs)
-    return Block(x, first_row, min(BLOCK_ROWS, op.num_rows - first_row), panel, spacing)
+    return Block(x, first_row, num_rows, panel, member * op.member_panels + panel, spacing)
 
 
 @inlined

@@ -97,6 +97,11 @@ def exp(x: Vector) -> Vector:
 
 
 @inlined
+def tanh(x: Vector) -> Vector:
+    return 1.0 - 2.0 / (exp(2.0 * x) + 1.0)
+
+
+@inlined
 def normal_cdf(x: Vector) -> Vector:
     """By Abramowitz and Stegun's formula 7.1.26 for erf, good to 1.5e-7."""
     t = 1.0 / fma(magnitude(x), 0.3275911 / math.sqrt(2), 1.0)

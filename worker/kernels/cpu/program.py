@@ -13,7 +13,7 @@ from worker.kernels.cpu.compiler import c_function
 from worker.kernels.cpu.vector import BFLOAT16, FLOAT16
 
 # A call is this many 8-byte words: the kernel's address, its number of tasks, and its arguments as a C struct.
-CALL_WORDS = 16
+CALL_WORDS = 24
 KERNEL, NUM_TASKS, ARGUMENTS = range(3)
 
 _POINTERS = {

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from worker.kernels.cpu.compiler import inlined
 from worker.kernels.cpu.llvm import LANES
 from worker.kernels.cpu.maths import load_some, store_some, sum_of_lanes
 from worker.kernels.cpu.vector import Pointer, fma, if_less, lane, lane_numbers, load, splat
@@ -46,16 +47,23 @@ class NormArgs(NamedTuple):
     weight: Pointer
     bias: Pointer
     out: Pointer
-    width: int
+    stride: int
+    num_groups: int
+    width: int  # of a group
     eps: float
     centered: int
     biased: int
+    add: int
 
 
 def norm(arguments: Pointer, row: int) -> None:
     op: NormArgs = arguments[0]
-    x, out = op.x + row * op.width, op.out + row * op.width
+    for at in range(0, op.num_groups * op.width, op.width):
+        _norm_group(op, op.x + row * op.stride + at, op.weight + at, op.bias + at, op.out + row * op.stride + at)
 
+
+@inlined
+def _norm_group(op: NormArgs, x: Pointer, weight: Pointer, bias: Pointer, out: Pointer) -> None:
     mean = splat(0.0)
     if op.centered:
         for k in range(0, op.width, LANES):
@@ -70,5 +78,7 @@ def norm(arguments: Pointer, row: int) -> None:
 
     for k in range(0, op.width, LANES):
         left = op.width - k
-        y = (load_some(x + k, left) - mean) * scale * load_some(op.weight + k, left)
-        store_some(out + k, y + load_some(op.bias + k, left) if op.biased else y, left)
+        y = (load_some(x + k, left) - mean) * scale * load_some(weight + k, left)
+        if op.biased:
+            y = y + load_some(bias + k, left)
+        store_some(out + k, y + load_some(out + k, left) if op.add else y, left)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from worker.kernels.batch import Batch
-from worker.kernels.cuda import attention, flash, fused
+from worker.kernels.cuda import attention, flash, fused, matmul
 from worker.kernels.cuda.graphs import Graphs
-from worker.kernels.interface import Activation, Heads, Linear, Norm
+from worker.kernels.interface import Activation, Blocks, Heads, Linear, Norm
 from worker.kernels.reference import ReferenceKernels
 from worker.kernels.shard import WHOLE, Shard
 
@@ -27,7 +27,7 @@ class CudaKernels(ReferenceKernels):
     ) -> None:
         super().__init__(device, dtype, shard)
         self.page_size = flash.PAGE_SIZE if use_flash else attention.PAGE_SIZE
-        self.graph_sizes = sorted(graph_sizes)
+        self.graph_sizes = graph_sizes
         self._graphs = Graphs(graph_sizes, device)
         self._use_flash = use_flash
         if shard.count > 1:  # NCCL does not shut down while a graph holds one of its sums
@@ -39,14 +39,16 @@ class CudaKernels(ReferenceKernels):
             torch.cuda.set_device(self.device)
         self._graphs.run(forward, batch)
 
-    def norm(self, x: Tensor, norm: Norm, out: Tensor) -> None:
-        fused.add_and_norm(x, None, norm, out)
+    def norm(self, x: Tensor, norm: Norm, out: Tensor, *, add: bool = False) -> None:
+        fused.add_and_norm(x, None, norm, out, add)
 
-    def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False) -> None:
+    def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False, blocks: Blocks | None = None) -> None:
         self._num_launches += 1
         result = torch.empty_like(out) if add else out
-        product = x.new_empty(len(x), len(layer.weight)) if layer.gated else result
-        if layer.bias is None:
+        product = x.new_empty(len(x), 2 * out.shape[1]) if layer.gated else result
+        if blocks:
+            matmul.multiply(x, layer, blocks, product)
+        elif layer.bias is None:
             torch.mm(x, layer.weight.T, out=product)
         else:
             torch.addmm(layer.bias, x, layer.weight.T, out=product)

@@ -15,11 +15,12 @@ GELU, GELU_TANH = tl.constexpr(Activation.GELU.value), tl.constexpr(Activation.G
 TANH_FACTOR = tl.constexpr(2 * math.sqrt(2 / math.pi))
 
 
-def add_and_norm(x: Tensor, branch: Tensor | None, norm: Norm, out: Tensor) -> None:
+def add_and_norm(x: Tensor, branch: Tensor | None, norm: Norm, out: Tensor, add: bool = False) -> None:
     """Add `branch` to `x` in place, and normalize that. `out` may be `branch`."""
-    size, width = x.shape[1], triton.next_power_of_2(x.shape[1])
-    arguments = x, branch, norm.weight, norm.bias, out, norm.eps, norm.centered, size, width
-    _add_and_norm[(len(x),)](*arguments, num_warps=min(16, max(1, width // 512)))
+    size = x.shape[1] // norm.num_groups
+    width = triton.next_power_of_2(size)
+    arguments = x, branch, norm.weight, norm.bias, out, norm.eps, norm.centered, add, x.stride(0), size, width
+    _add_and_norm[len(x), norm.num_groups](*arguments, num_warps=min(16, max(1, width // 512)))
 
 
 @triton.jit
@@ -31,11 +32,13 @@ def _add_and_norm(
     out: tl.tensor,
     eps: tl.constexpr,
     centered: tl.constexpr,
+    add: tl.constexpr,
+    stride: tl.constexpr,
     size: tl.constexpr,
     width: tl.constexpr,
 ) -> None:
-    lane = tl.arange(0, width)
-    at, exists = tl.program_id(0).to(tl.int64) * size + lane, lane < size
+    column, exists = tl.program_id(1) * size + tl.arange(0, width), tl.arange(0, width) < size
+    at = tl.program_id(0).to(tl.int64) * stride + column
     y = tl.load(x + at, exists, 0.0).to(tl.float32)
     if branch is not None:
         y += tl.load(branch + at, exists, 0.0).to(tl.float32)
@@ -43,9 +46,12 @@ def _add_and_norm(
         tl.store(x + at, y, exists)
     if centered:
         y = tl.where(exists, y - tl.sum(y) / size, 0.0)
-    y *= tl.rsqrt(tl.sum(y * y) / size + eps) * tl.load(weight + lane, exists, 0.0).to(tl.float32)
+    y *= tl.rsqrt(tl.sum(y * y) / size + eps) * tl.load(weight + column, exists, 0.0)
     if bias is not None:
-        y += tl.load(bias + lane, exists, 0.0).to(tl.float32)
+        y += tl.load(bias + column, exists, 0.0)
+    if add:
+        y += tl.load(out + at, exists, 0.0).to(tl.float32)
+        tl.debug_barrier()
     tl.store(out + at, y, exists)
 
 
@@ -110,7 +116,7 @@ def _rotate_and_cache(
     source = qkv + (token * (num_query + 2 * num_kv) + head) * size + lane
     low, high = tl.load(source, in_low, 0.0).to(tl.float32), tl.load(source + half, in_high, 0.0).to(tl.float32)
     if rotary is not None:
-        angles, turns = rotary + position * size + lane, head < num_query + num_kv
+        angles, turns = rotary + token * size + lane, head < num_query + num_kv
         cos, sin = tl.load(angles, lane < half, 0.0), tl.load(angles + half, lane < half, 0.0)
         low, high = tl.where(turns, low * cos - high * sin, low), tl.where(turns, high * cos + low * sin, high)
         tl.debug_barrier()

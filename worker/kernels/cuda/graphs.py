@@ -21,7 +21,7 @@ class Graphs:
 
     def run(self, forward: Forward, batch: Batch) -> None:
         size = len(batch.chunks)
-        if size not in self._sizes or batch.shape != (size, size):
+        if size not in self._sizes or batch.shape != (size, size) or any(chunk.inserts for chunk in batch.chunks):
             forward(batch)
         elif replay := self._replays.get((forward, size)):
             replay()

@@ -1,0 +1,34 @@
+"""Gives a tokenizer that is written in Python, as ByT5's and Marian's are, the methods that we use of a Rust one."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+
+class Encoding(NamedTuple):
+    ids: list[int]
+    offsets: list[tuple[int, int]]  # it does not know them, so they are zeros, as in TGI
+
+
+class PythonTokenizer:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+
+    def encode_batch(self, texts: list[str], add_special_tokens: bool = True) -> list[Encoding]:
+        encoded = (self._tokenizer.encode(text, add_special_tokens=add_special_tokens) for text in texts)
+        return [Encoding(ids, [(0, 0)] * len(ids)) for ids in encoded]
+
+    encode_batch_fast = encode_batch
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        size = self.get_vocab_size()  # a model's vocabulary is often padded beyond it
+        known = [id_ for id_ in ids if id_ < size]
+        return str(self._tokenizer.decode(known, skip_special_tokens, clean_up_tokenization_spaces=False))
+
+    def id_to_token(self, id_: int) -> str:
+        return str(self._tokenizer.convert_ids_to_tokens(id_))
+
+    def get_vocab_size(self) -> int:
+        return len(self._tokenizer)
+
+    def to_str(self) -> str:
+        raise ValueError("it has no tokenizer.json")

@@ -1,0 +1,42 @@
+"""Keeps processes that start at different times on one commit, though a branch moves meanwhile."""
+
+import asyncio
+import logging
+import threading
+from typing import NoReturn
+
+from redis.asyncio import Redis
+
+from common.checkpoint import Checkpoint
+from common.queue.connection import Outages, connect
+from common.queue.keys import Key, digest
+from common.queue.keyspace import Keyspace
+from common.settings import Settings
+
+KEPT_S = 120  # after the last process that serves it has gone
+
+log = logging.getLogger(__name__)
+
+
+async def agreed_checkpoint(redis: Redis, model_id: str, revision: str | None, settings: Settings) -> Checkpoint:
+    checkpoint = Checkpoint.find(model_id, revision, settings.trust_remote_code)
+    if checkpoint.commit in (None, revision):
+        return checkpoint
+    key = Keyspace(redis).key(Key.COMMIT, digest(f"{model_id}@{revision or 'main'}"))
+    if (first := await redis.set(key, str(checkpoint.commit), nx=True, get=True, ex=KEPT_S)) and (
+        first.decode() != checkpoint.commit
+    ):
+        log.warning("%s has moved on, but others serve %s, so this process does too", model_id, first.decode())
+        checkpoint = Checkpoint.find(model_id, first.decode(), settings.trust_remote_code)
+    # On a thread, since downloading and loading keep the event loop busy for long.
+    keeping = _keep(settings.redis_url, key, str(checkpoint.commit))
+    threading.Thread(target=asyncio.run, args=(keeping,), name="revision", daemon=True).start()
+    return checkpoint
+
+
+async def _keep(url: str | None, key: str, commit: str) -> NoReturn:
+    redis, outages = await connect(url), Outages()
+    while True:
+        await asyncio.sleep(KEPT_S / 3)
+        with outages.tolerated():
+            await redis.set(key, commit, ex=KEPT_S)

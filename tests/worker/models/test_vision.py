@@ -1,0 +1,68 @@
+"""From a prompt with images, through the API's tokens and the tower, to transformers' logprobs."""
+
+import pytest
+
+from api.model import Model
+from common.checkpoint import Checkpoint
+from common.generation import Request
+from common.images import VISION
+from common.settings import ApiSettings
+from tests.support.bare import run_all
+from tests.support.checkpoints import oracle
+from tests.support.devices import DEVICE
+from tests.support.engines import load_all
+from tests.support.logits import assert_as_transformers
+from tests.support.vision import drawing, file_of, picture_words, save_seeing, their_inputs
+
+IMAGES = {"red": drawing("red"), "blue": drawing("blue"), "tall": drawing("green", (40, 70))}
+FILES = {name: file_of(image) for name, image in IMAGES.items()}
+# The first two have the same tokens, and only their images tell them apart.
+PROMPTS = ["Once upon a time ![](red) the mill", "Once upon a time ![](blue) the mill", "![](tall) and ![](red) stood"]
+PROMPTS += ["Once upon a time ![](red) the miller ground the grain", "The children skated"]
+
+
+def check(folder, family, runner, **settings):
+    model, reference = Model.load(Checkpoint.find(str(folder)), ApiSettings()), oracle(folder)
+    loaded, texts = (
+        load_all(folder, max_batch_prefill_tokens=12, **settings),
+        PROMPTS[: 4 if family == "paligemma" else 5],
+    )
+    engine, prompts = loaded.engine, {text: model.encode_raw(text, FILES) for text in texts}
+    assert engine.model.placement.runner == runner
+    for is_cached in False, runner == "decoder":
+        for text, (ids, images) in prompts.items():
+            request = Request(ids, 12, ignore_eos=True, images=images)
+            assert engine.add(text, request, sight=loaded.look(request) if images else None) is None
+        for text, tokens in run_all(engine, {}, also=prompts).items():
+            urls, inputs = model.mark(text).urls, {}
+            if urls:
+                plain = model.mark(text).text.replace("\ufffc", picture_words(family))
+                inputs = their_inputs(folder, family, plain, [IMAGES[url] for url in urls])
+                assert inputs.pop("input_ids").tolist() == [prompts[text].ids]
+                assert not is_cached or tokens[-1].finish.cached_tokens >= len(prompts[text].ids) - 16
+            assert_as_transformers(tokens, reference, prompts[text].ids, **inputs)
+
+
+@pytest.mark.parametrize("family", VISION)
+def test_every_family(tmp_path, family):
+    save_seeing(tmp_path, family)
+    if family == "mllama":
+        check(tmp_path, family, "transformers")
+    else:
+        for kernels in "cpu", "reference":
+            check(tmp_path, family, "decoder", kernels=kernels)
+
+
+def test_an_image_s_tokens_attend_both_ways_on_the_cuda_kernels_too(tmp_path, monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("worker.kernels.cuda.attention"), "WANTED_PROGRAMS", 2)
+    save_seeing(tmp_path, "gemma3")
+    loaded = load_all(tmp_path, device=str(DEVICE), kernels="cuda", dtype="float32", cuda_graphs=[1])
+    ids, images = Model.load(Checkpoint.find(str(tmp_path)), ApiSettings()).encode_raw(PROMPTS[0], FILES)
+    loaded.engine.add("a", request := Request(ids, 2, images=images), sight=loaded.look(request))
+    inputs = their_inputs(tmp_path, "gemma3", PROMPTS[0].replace("![](red)", "<boi>"), [IMAGES["red"]])
+    prompt = inputs.pop("input_ids")[0].tolist()
+    assert_as_transformers(run_all(loaded.engine, {}, also="a")["a"], oracle(tmp_path), prompt, **inputs)
+
+
+def test_text_that_does_not_fit_the_decoder(tmp_path):
+    check(save_seeing(tmp_path, "llava_next", hidden_act="mish"), "llava_next", "transformers")

@@ -1,0 +1,48 @@
+"""From a checkpoint to a model on transformers' modules."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM
+
+from common.errors import StartupError
+from common.images import VISION
+from worker.building.options import Options
+from worker.building.sizing import free_bytes, step_sizes, with_pages
+from worker.models.borrowed.calls import Causal, Crossing, EncoderDecoder
+from worker.models.borrowed.modules import choose_dtype, load_module
+from worker.models.borrowed.runner import Runner
+from worker.weights.reader import Weights
+
+PAGE_SIZE = 16
+OVERHEAD = 4  # padding may double a cache, and changing a batch copies it
+
+log = logging.getLogger(__name__)
+
+
+def load_calls(config: Any, weights: Weights, options: Options, start_ids: Sequence[int], trusts_code: bool) -> Causal:
+    vision = VISION.get(config.model_type)
+    if options.num_shard > 1 or options.quantize:
+        flag = "--num-shard" if options.num_shard > 1 else f"--quantize {options.quantize}"
+        raise StartupError(f"{flag} needs our decoder, which this model does not fit: leave it out")
+    if vision and (vision.span or vision.has_grid):
+        raise StartupError(f"the images of a {config.model_type} model need our decoder, which its text does not fit")
+    if options.speculate:
+        log.warning("--speculate has no effect on transformers' modules")
+    torch.set_num_threads(options.threads)
+    auto = AutoModelForImageTextToText if vision else AutoModelForSeq2SeqLM if start_ids else AutoModelForCausalLM
+    dtype = choose_dtype(config, options.device, options.dtype)
+    module = load_module(auto, config, weights, options.device, dtype, trusts_code=trusts_code)
+    if start_ids:
+        return EncoderDecoder(module, start_ids)
+    return Crossing(module) if vision and vision.crosses else Causal(module)
+
+
+def build_runner(calls: Causal, context: int, options: Options) -> Runner:
+    runner = Runner(calls, step_sizes(replace(options, speculate=0), PAGE_SIZE, context))
+    page_bytes = OVERHEAD * PAGE_SIZE * runner.measure_bytes_per_token()
+    runner.capacity = with_pages(runner.capacity, max(0, free_bytes(options)) // page_bytes, options)
+    return runner

@@ -1,0 +1,1 @@
+"""What runs on transformers' own modules: vision towers, and the models that do not fit the decoder."""

@@ -1,0 +1,136 @@
+"""transformers' modules as the engine's model. The pages only count memory: each sequence has its own cache."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from common.errors import first_line
+from worker.kernels.batch import Chunk
+from worker.models.borrowed.calls import Causal
+from worker.models.borrowed.past import Row, join, size_in_bytes
+from worker.models.context import Context
+from worker.models.interface import Capacity, Placement
+
+SPARE_PADDING = 256  # a row may be padded to twice its length, and this much more
+TRIAL_LENGTHS = 13, 6
+
+log = logging.getLogger(__name__)
+
+
+class Runner:
+    """The decodes of a step are one forward pass, and each piece of a prompt is another."""
+
+    runs_ahead = False
+
+    def __init__(self, calls: Causal, capacity: Capacity) -> None:
+        self.capacity = capacity
+        self.placement = Placement("transformers", calls.device, "torch")
+        self.progress: Callable[[], object] = lambda: self._num_products
+        self._calls = calls
+        self._num_products = 0
+        for part in calls.module.modules():
+            if any(weight.dim() > 1 for weight in part.parameters(recurse=False)):
+                part.register_forward_pre_hook(self._count)
+
+        # No model is trusted to take padding, or a prompt in pieces, until it has given the same logits that way.
+        self.batches = self._takes_pieces = True
+        expected = torch.cat([self.forward([_trial(length, 0, length)]) for length in TRIAL_LENGTHS]).float()
+        self.vocab_size = expected.shape[1]
+        self._takes_pieces = self._agrees(self._try_pieces, expected[:1], "Prompts are read whole")
+        self.batches = self._agrees(self._try_padding, expected, "Each sequence has a forward pass of its own")
+
+    def measure_bytes_per_token(self) -> int:
+        """A sequence's fixed state, such as Mamba's, counts as if it grew too."""
+        chunk = _trial(length := min(64, self.capacity.max_length), 0, length)
+        self.forward([chunk])
+        return max(1, size_in_bytes(chunk.context.state) // length)
+
+    @torch.no_grad()
+    def forward(self, chunks: Sequence[Chunk]) -> Tensor:
+        decodes = [index for index, chunk in enumerate(chunks) if self.batches and self._is_decode(chunk)]
+        logits = {index: self._read(chunk) for index, chunk in enumerate(chunks) if index not in decodes}
+        for cohort in _cohorts(sorted(decodes, key=lambda index: -chunks[index].end), chunks):
+            logits |= zip(cohort, self._decode([chunks[index] for index in cohort]), strict=True)
+        wanted = [rows for _, rows in sorted(logits.items()) if rows is not None]
+        return torch.cat(wanted) if wanted else torch.empty(0, self.vocab_size)
+
+    def _count(self, *_: object) -> None:
+        self._num_products += 1
+
+    def _own_range(self, chunk: Chunk) -> range:
+        """Where the chunk lies among the decoder's tokens. Much of an encoder's prompt lies before the first."""
+        skipped = len(chunk.context.tokens) - len(self._calls.tokens(chunk.context))
+        return range(chunk.start - skipped, chunk.end - skipped)
+
+    def _is_decode(self, chunk: Chunk) -> bool:
+        return len(chunk.tokens) == chunk.num_logits == 1 and self._goes_on(chunk)
+
+    def _goes_on(self, chunk: Chunk) -> bool:
+        """Whether its cache ends where it starts. After a failed step, it may not."""
+        row: Row | None = chunk.context.state.get("row")
+        return bool(row and row[0].cache is not None and row[0].lengths[row[1]] == self._own_range(chunk).start)
+
+    def _decode(self, chunks: Sequence[Chunk]) -> Tensor:
+        contexts = [chunk.context for chunk in chunks]
+        past = join([context.state.pop("row") for context in contexts], self._calls.crossing)
+        logits = self._calls.advance(past, contexts, [chunk.tokens for chunk in chunks], num_logits=1)
+        for number, context in enumerate(contexts):
+            context.state["row"] = past, number
+        return logits
+
+    def _read(self, chunk: Chunk) -> Tensor | None:
+        calls, context, own = self._calls, chunk.context, self._own_range(chunk)
+        if not chunk.num_logits and (own.stop <= 0 or not self._takes_pieces):
+            return None
+        if self._goes_on(chunk) and (self._takes_pieces or len(own) == 1):
+            past, start = join([context.state.pop("row")], calls.crossing), own.start
+        else:
+            past, start = calls.begin(context), 0
+        tokens, most = calls.tokens(context), self.capacity.max_prefill_tokens
+        while self._takes_pieces and start + most <= own.start:
+            calls.advance(past, [context], [tokens[start : (start := start + most)]], num_logits=0)
+        logits = calls.advance(past, [context], [tokens[start : own.stop]], chunk.num_logits)
+        context.state["row"] = past, 0
+        return logits[0]
+
+    def _agrees(self, attempt: Callable[[], Tensor], expected: Tensor, otherwise: str) -> bool:
+        try:
+            is_finite = expected.isfinite()
+            error = float((attempt().float() - expected)[is_finite].std() / expected[is_finite].std())
+            problem = None if error < (1e-3 if self._calls.module.dtype == torch.float32 else 0.05) else "other logits"
+        except Exception as failure:  # it may be anyone's code
+            problem = first_line(failure)
+        if problem:
+            log.warning("%s, since the model would otherwise give: %s", otherwise, problem)
+        return not problem
+
+    def _try_pieces(self) -> Tensor:
+        length = TRIAL_LENGTHS[0]
+        self.forward([first := _trial(length, 0, length - 3)])
+        rest = _trial(length, length - 3, length, first.context)
+        assert self._goes_on(rest), "no cache"
+        return self.forward([rest])
+
+    def _try_padding(self) -> Tensor:
+        prompts = [_trial(length, 0, length - 1) for length in TRIAL_LENGTHS]
+        self.forward(prompts)
+        decodes = [_trial(chunk.end + 1, chunk.end, chunk.end + 1, chunk.context) for chunk in prompts]
+        assert all(map(self._is_decode, decodes)), "no cache"
+        return self.forward(decodes)
+
+
+def _trial(length: int, start: int, end: int, context: Context | None = None) -> Chunk:
+    """Part of a made-up sequence, whose first third is its prompt."""
+    context = context or Context([5 + 7 * index % 23 for index in range(length)], length // 3, {})
+    return Chunk(context.tokens[start:end], start, pages=(), context=context)
+
+
+def _cohorts(longest_first: list[int], chunks: Sequence[Chunk]) -> Iterator[list[int]]:
+    """One long sequence must not make all the others as long."""
+    while longest_first:
+        least = (chunks[longest_first[0]].end - SPARE_PADDING) / 2
+        cohort = [index for index in longest_first if chunks[index].end >= least]
+        longest_first = longest_first[len(cohort) :]
+        yield cohort

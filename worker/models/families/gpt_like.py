@@ -1,0 +1,211 @@
+"""Families with LayerNorm, biases and a plain MLP."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from worker.models.families.parts import alibi, heads, plain_turns, refuse, rotaries, spec_of, windows
+from worker.models.spec import Bias, Names, NormKind, QkNorm, Rotary, Spec
+
+GPT_2 = Names(
+    embedding="transformer.wte",
+    position_embedding="transformer.wpe",
+    final_norm="transformer.ln_f",
+    layers="transformer.h",
+    attention_norm="ln_1",
+    qkv=("attn.c_attn",),
+    attention_out="attn.c_proj",
+    mlp_norm="ln_2",
+    mlp_in=("mlp.c_fc",),
+    mlp_out="mlp.c_proj",
+)
+FALCON = Names(
+    embedding="transformer.word_embeddings",
+    final_norm="transformer.ln_f",
+    layers="transformer.h",
+    qkv=("self_attention.query_key_value",),
+    attention_out="self_attention.dense",
+    mlp_in=("mlp.dense_h_to_4h",),
+    mlp_out="mlp.dense_4h_to_h",
+    grouped_qkv=True,
+)
+
+
+def _like_gpt(config: Any, names: Names, activation: str, **changes: Any) -> Spec:
+    usual = {
+        "mlp_size": getattr(config, "n_inner", None) or 4 * config.hidden_size,
+        "norm_eps": changes.get("norm_eps") or config.layer_norm_epsilon,
+        "norm": NormKind.LAYER,
+        "biases": Bias.LAYERS,
+        "gated_mlp": False,
+    }
+    return spec_of(config, names, activation, **usual | changes)
+
+
+def gpt2(config: Any) -> Spec:
+    refuse(config.scale_attn_by_inverse_layer_idx, "scale_attn_by_inverse_layer_idx")
+    names, changes = replace(GPT_2, transposed=True), {} if config.scale_attn_weights else {"scale": 1.0}
+    if getattr(config, "attention_head_type", None) == "multiquery":  # SantaCoder, as it was first published
+        names, changes = replace(names, qkv=("attn.q_attn", "attn.kv_attn")), changes | {"num_kv": 1}
+    return _like_gpt(config, names, config.activation_function, heads=heads(config, **changes))
+
+
+def gpt_bigcode(config: Any) -> Spec:
+    changes = {"num_kv": 1 if config.multi_query else config.n_head} | (
+        {} if config.scale_attn_weights else {"scale": 1}
+    )
+    return _like_gpt(
+        config, replace(GPT_2, grouped_qkv=True), config.activation_function, heads=heads(config, **changes)
+    )
+
+
+def gptj(config: Any) -> Spec:
+    names = replace(
+        GPT_2,
+        position_embedding=None,
+        qkv=("attn.q_proj", "attn.k_proj", "attn.v_proj"),
+        attention_out="attn.out_proj",
+        mlp_norm="ln_1",
+        mlp_in=("mlp.fc_in",),
+        mlp_out="mlp.fc_out",
+    )
+    rotary = Rotary(partial(plain_turns, config.rotary_dim or heads(config).size, 10000.0), interleaved=True)
+    return _like_gpt(
+        config,
+        names,
+        config.activation_function,
+        rotaries=(rotary,) * config.n_layer,
+        biases=Bias.MLP | Bias.NORM | Bias.HEAD,
+        parallel=True,
+    )
+
+
+def gpt_neox(config: Any) -> Spec:
+    names = replace(
+        FALCON,
+        embedding="gpt_neox.embed_in",
+        final_norm="gpt_neox.final_layer_norm",
+        head="embed_out",
+        layers="gpt_neox.layers",
+        qkv=("attention.query_key_value",),
+        attention_out="attention.dense",
+    )
+    return _like_gpt(
+        config,
+        names,
+        config.hidden_act,
+        heads=heads(config, num_kv=config.num_attention_heads),
+        mlp_size=config.intermediate_size,
+        norm_eps=config.layer_norm_eps,
+        rotaries=rotaries(config),
+        biases=Bias.MLP | Bias.NORM | Bias.ATTENTION.when(config.attention_bias),
+        parallel=config.use_parallel_residual,
+    )
+
+
+def opt(config: Any) -> Spec:
+    refuse(config.word_embed_proj_dim != config.hidden_size, "a projection of the embedding")
+    refuse(not config.do_layer_norm_before or config._remove_final_layer_norm, "a norm of the residual itself")
+    refuse(not config.layer_norm_elementwise_affine, "a norm without weights")
+    names = Names(
+        embedding="model.decoder.embed_tokens",
+        position_embedding="model.decoder.embed_positions",
+        position_offset=2,
+        final_norm="model.decoder.final_layer_norm",
+        layers="model.decoder.layers",
+        attention_norm="self_attn_layer_norm",
+        attention_out="self_attn.out_proj",
+        mlp_norm="final_layer_norm",
+        mlp_in=("fc1",),
+        mlp_out="fc2",
+    )
+    biases = Bias.NORM | Bias.LAYERS.when(config.enable_bias)
+    return _like_gpt(config, names, config.activation_function, mlp_size=config.ffn_dim, norm_eps=1e-5, biases=biases)
+
+
+def bloom(config: Any) -> Spec:
+    refuse(config.apply_residual_connection_post_layernorm, "a norm of the residual itself")
+    names = replace(FALCON, embedding_norm="transformer.word_embeddings_layernorm")
+    return _like_gpt(config, names, "gelu_new", heads=heads(config, slopes=alibi(config.n_head)))
+
+
+def mpt(config: Any) -> Spec:
+    attention = config.attn_config
+    refuse(not attention.alibi or attention.qk_ln or attention.prefix_lm or not config.no_bias, "this variant of MPT")
+    names = Names(
+        embedding="transformer.wte",
+        final_norm="transformer.norm_f",
+        layers="transformer.blocks",
+        attention_norm="norm_1",
+        qkv=("attn.Wqkv",),
+        attention_out="attn.out_proj",
+        mlp_norm="norm_2",
+        mlp_in=("ffn.up_proj",),
+        mlp_out="ffn.down_proj",
+    )
+    slopes = alibi(config.n_heads, most_bias=attention.alibi_bias_max)
+    return _like_gpt(
+        config,
+        names,
+        "gelu",
+        heads=heads(config, scale=attention.softmax_scale or heads(config).scale, slopes=slopes),
+        mlp_size=int(config.expansion_ratio * config.d_model),
+        biases=Bias.NONE,
+        qkv_limit=attention.clip_qkv,
+    )
+
+
+def falcon(config: Any) -> Spec:
+    is_new, names = config.new_decoder_architecture, FALCON
+    refuse(is_new and not config.parallel_attn, "Falcon's new layers in sequence")
+    if is_new and config.num_ln_in_parallel_attn != 1:
+        names = replace(names, attention_norm="ln_attn", mlp_norm="ln_mlp")
+    elif config.parallel_attn:
+        names = replace(names, mlp_norm="input_layernorm")
+    num_kv = config.num_kv_heads if is_new else 1 if config.multi_query else config.num_attention_heads
+    slopes = alibi(config.num_attention_heads, config.head_dim**-0.5) if config.alibi else None
+    return _like_gpt(
+        config,
+        names,
+        config.activation,
+        heads=heads(config, num_kv=num_kv, slopes=slopes),
+        mlp_size=config.ffn_hidden_size,
+        rotaries=() if config.alibi else rotaries(config),
+        biases=Bias.NORM | Bias.LAYERS.when(config.bias),
+        parallel=config.parallel_attn,
+    )
+
+
+def phi(config: Any) -> Spec:
+    names = Names(
+        final_norm="model.final_layernorm",
+        qk_norms=("self_attn.q_layernorm", "self_attn.k_layernorm"),
+        attention_out="self_attn.dense",
+        mlp_norm="input_layernorm",
+        mlp_in=("mlp.fc1",),
+        mlp_out="mlp.fc2",
+    )
+    return _like_gpt(
+        config,
+        names,
+        config.hidden_act,
+        mlp_size=config.intermediate_size,
+        norm_eps=config.layer_norm_eps,
+        rotaries=rotaries(config),
+        qk_norm=QkNorm.SHARED if config.qk_layernorm else None,
+        biases=Bias.LAYERS | Bias.HEAD,
+        parallel=True,
+    )
+
+
+def starcoder2(config: Any) -> Spec:
+    return _like_gpt(
+        config,
+        Names(mlp_in=("mlp.c_fc",), mlp_out="mlp.c_proj"),
+        config.hidden_act,
+        mlp_size=config.intermediate_size,
+        norm_eps=config.norm_epsilon,
+        rotaries=rotaries(config),
+        windows=windows(config),
+        biases=Bias.NORM | Bias.LAYERS.when(config.use_bias),
+    )

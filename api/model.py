@@ -86,7 +86,8 @@ class Model:
         """Lets go of the GIL. An empty text gets not even a BOS, so that it is refused."""
         text, images = marked.text, tuple(files[url] for url in marked.urls)
         if self.expander and images:
-            return Prompt(self.expander.encode(text, images, add_special_tokens=add_special_tokens), images)
+            ids = self.expander.encode(text, images, self.max_input_tokens, add_special_tokens=add_special_tokens)
+            return Prompt(ids, images)
         (encoding,) = self.tokenizer.backend_tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return Prompt(encoding.ids if text else [])
 

@@ -25,9 +25,8 @@ def main(model_id, quantize=None):
     peak = megabytes("VmHWM") - before
     settle_memory()
     loaded = megabytes("VmRSS") - before
-    print(
-        f"{whole.engine.model.placement.runner}: {loaded:.0f} MB loaded, {peak:.0f} MB at most, {peak / loaded:.2f} times"
-    )
+    runner = whole.engine.model.placement.runner
+    print(f"{runner}: {loaded:.0f} MB loaded, {peak:.0f} MB at most, {peak / loaded:.2f} times")
 
 
 if __name__ == "__main__":

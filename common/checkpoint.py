@@ -15,7 +15,9 @@ from common import hub
 from common.errors import StartupError, first_line
 
 USUAL_WEIGHTS = "model.safetensors", "pytorch_model.bin"
-NOT_WEIGHTS = re.compile("arguments|args|train|optimizer|scheduler|scaler|rng_state|consolidated|adapter|openvino")
+NOT_WEIGHTS = re.compile(
+    "arguments|args|training|trainer|optimizer|scheduler|scaler|rng_state|consolidated|adapter|openvino"
+)
 DESCRIPTIONS = [
     "config.json",
     "generation_config.json",
@@ -82,7 +84,9 @@ class Checkpoint:
     def fetch_weights(self, override: Path | None = None) -> list[Path]:
         """They may be pickles. `override` is a folder that already holds them."""
         folder = override or self.folder
-        names = self._weight_names(_listed(folder))
+        names = self._weight_names(
+            {*_listed(folder), *filter(lambda name: name.endswith(".json"), _listed(self.folder))}
+        )
         if self.commit and not override and not (names and all((folder / name).exists() for name in names)):
             log.info("Downloading the weights of %s", self.model_id)
             if names := self._weight_names(hub.list_files(self.model_id, self.commit)):
@@ -95,19 +99,16 @@ class Checkpoint:
     def _weight_names(self, files: Collection[str]) -> list[str]:
         """Those of one format, safetensors if there are any, and nothing that training left beside them."""
         for usual in USUAL_WEIGHTS:
-            suffix, index = Path(usual).suffix, f"{usual}.index.json"
-            others = sorted(name for name in files if name.endswith(suffix) and "/" not in name)
-            if not (others := [name for name in others if not NOT_WEIGHTS.search(name)]):
-                continue  # an index may be left over from another format
-            if usual in others:
+            if usual in files:
                 return [usual]
-            if not (self.folder / index).exists():
-                return _all_shards(others)
-            with reading(f"the {index} of {self.model_id}"):
-                return sorted({str(name) for name in self.settings(index)["weight_map"].values()})
-        return _all_shards(
-            [name for name in files if re.fullmatch("[^/]*[.]pt", name) and not NOT_WEIGHTS.search(name)]
-        )
+            if (index := f"{usual}.index.json") in files:
+                with reading(f"the {index} of {self.model_id}"):
+                    names = sorted({str(name) for name in self.settings(index)["weight_map"].values()})
+                if any(name in files for name in names):  # an index may be left over from another format
+                    return names
+        others = [name for name in files if "/" not in name and not NOT_WEIGHTS.search(name)]
+        by_format = ([name for name in others if name.endswith(suffix)] for suffix in (".safetensors", ".bin", ".pt"))
+        return _all_shards(next(filter(None, by_format), []))
 
 
 @contextmanager

@@ -24,20 +24,21 @@ class Span(Enum):
 
 class Vision(NamedTuple):
     span: Span | None = None
+    has_fixed_size: bool = False  # every image has as many tokens
     has_grid: bool = False  # an image's tokens have a row and a column, for rotary
     crosses: bool = False  # the text attends across to an image, which has no tokens of its own
 
 
 VISION = {
-    "idefics2": Vision(),
+    "idefics2": Vision(has_fixed_size=True),
     "idefics3": Vision(),
     "llava": Vision(),
     "llava_next": Vision(),
-    "paligemma": Vision(Span.PROMPT),
+    "paligemma": Vision(Span.PROMPT, has_fixed_size=True),
     "gemma3": Vision(Span.IMAGE),
     "qwen2_vl": Vision(has_grid=True),
     "qwen2_5_vl": Vision(has_grid=True),
-    "mllama": Vision(crosses=True),
+    "mllama": Vision(has_fixed_size=True, crosses=True),
 }
 
 

@@ -10,6 +10,7 @@ from common.errors import StartupError
 from common.python_tokenizer import PythonTokenizer
 
 DEFAULT_CONTEXT = 2048  # of a model whose positions have no end
+LIMITS = "max_position_embeddings", "max_seq_len", "max_decoder_position_embeddings", "max_target_positions"
 OLD_FALCONS = "RefinedWeb", "RefinedWebModel"
 OLD_FALCON_NAMES = {"n_layer": "num_hidden_layers", "n_head": "num_attention_heads", "n_head_kv": "num_kv_heads"}
 NOW_BUILT_IN = "RWForCausalLM", "MPTForCausalLM", "GPT2LMHeadCustomModel"
@@ -57,8 +58,8 @@ def load_tokenizer(checkpoint: Checkpoint, config: Any) -> Any:
 
 def max_total_tokens(config: Any, wanted: int | None) -> int:
     text = config.get_text_config(decoder=True)
-    context = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
-    if not context or context < 0:
+    limits = [getattr(part, name, None) for part in (text, getattr(config, "encoder", None)) for name in LIMITS]
+    if not (context := min((limit for limit in limits if limit and limit > 0), default=0)):
         return wanted or DEFAULT_CONTEXT
     if (rotary := getattr(text, "rope_parameters", None) or {}).get("rope_type") == "dynamic":
         context = int(context * rotary["factor"])

@@ -59,6 +59,8 @@ def load(checkpoint: Checkpoint, settings: WorkerSettings) -> Loaded:
     try:
         if has_own_code:
             raise Inexpressible("the code that comes with it")
+        if any(name.endswith("experts.gate_up_proj") for name in weights):
+            raise Inexpressible("experts that are stored in one tensor")
         built = _on_decoder(checkpoint.model_id, config, weights, context, options)
     except Inexpressible as obstacle:
         log.info("Loading %s on transformers' modules, since our decoder lacks %s", checkpoint.model_id, obstacle)
@@ -125,10 +127,12 @@ def options_of(settings: WorkerSettings) -> Options:
 
 def load_vocabulary(checkpoint: Checkpoint, config: Any) -> Vocabulary:
     tokenizer, generation = load_tokenizer(checkpoint, config), checkpoint.settings("generation_config.json")
+    stored = checkpoint.settings("config.json")  # transformers drops an old one's settings for generation
 
     def named(name: str) -> list[int]:
         places = (
             generation.get(name),
+            stored.get(name),
             getattr(config if generation else config.get_text_config(decoder=True), name, None),
         )
         return [id_ for ids in places for id_ in (ids if isinstance(ids, list) else [ids]) if id_ is not None]

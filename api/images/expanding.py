@@ -1,6 +1,7 @@
 """Checks a prompt's images, and gives each the tokens that the model wants for it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from PIL import Image, UnidentifiedImageError
@@ -20,16 +21,12 @@ class Expander:
         self.token_id = image_token_id(config)
         self._max_pixels = max_pixels
         self._tokenizer = tokenizer.backend_tokenizer
+        self._images = load_image_processor(checkpoint)
         if self.vision.has_grid:  # Qwen's whole processor needs torchvision, for videos
-            self._images = load_image_processor(checkpoint)
             ids = config.vision_start_token_id, self.token_id, config.vision_end_token_id
             self._words = [self._tokenizer.id_to_token(id_) for id_ in ids]
-            return
-        from transformers import AutoProcessor
-
-        with reading(f"the processor of {checkpoint.model_id}"):
-            self._processor = AutoProcessor.from_pretrained(checkpoint.folder, trust_remote_code=False)
-            self._processor.image_processor = load_image_processor(checkpoint)
+        else:
+            self._processor = _load_processor(checkpoint, config, self._images)
             self._words = ["", str(self._processor.image_token), ""]
 
     def check_text(self, text: str) -> None:
@@ -38,26 +35,31 @@ class Expander:
             if word in text:
                 raise invalid(f"a prompt with images may not contain {word}, which stands for one")
 
-    def encode(self, text: str, files: Sequence[bytes], *, add_special_tokens: bool) -> list[int]:
+    def encode(self, text: str, files: Sequence[bytes], max_tokens: int, *, add_special_tokens: bool) -> list[int]:
         """Each image has a mark in `text`, or the token that a chat template writes for it."""
-        text, word = text.replace(MARK, "".join(self._words)), self._words[1]
-        if text.count(word) != len(files):
-            raise invalid(f"the chat template has a place for {text.count(word)} of the {len(files)} images")
+        first, *others = text.replace(MARK, "".join(self._words)).split(self._words[1])
+        if len(others) != len(files):
+            raise invalid(f"the chat template has a place for {len(others)} of the {len(files)} images")
         images = self._decode(files)
-        try:
-            if self.vision.has_grid:
-                return self._with_grids(text, images, add_special_tokens)
-            inputs = self._processor(images=[images], text=[text], add_special_tokens=add_special_tokens)
+        if self.vision.has_fixed_size:  # its processor also rewrites the text around them
+            with _refusing():
+                prompt, small = self._words[1].join([first, *others]), [image.resize((8, 8)) for image in images]
+                inputs = self._processor(images=[small], text=[prompt], add_special_tokens=add_special_tokens)
             return [*map(int, inputs["input_ids"][0])]
-        except Exception as error:  # processors raise anything at an image that does not suit them
-            raise invalid(f"the model does not take these images: {first_line(error)}") from error
+        # One at a time, and no more than fit: even a tiny image may become hundreds of megabytes of tiles.
+        for image, following in zip(images, others, strict=True):
+            if (count := first.count(self._tokenizer.id_to_token(self.token_id))) > max_tokens:
+                raise invalid(f"`inputs` must have less than {max_tokens} tokens. Given: {count} or more, of images")
+            with _refusing():
+                first += self._spell(image) + following
+        return list(self._tokenizer.encode_batch_fast([first], add_special_tokens=add_special_tokens)[0].ids)
 
-    def _with_grids(self, text: str, images: list[Image.Image], add_special_tokens: bool) -> list[int]:
-        counts = (
-            int(self._images([image])["image_grid_thw"][0].prod()) // self._images.merge_size**2 for image in images
-        )
-        (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return [id_ for id_ in encoding.ids for _ in range(next(counts) if id_ == self.token_id else 1)]
+    def _spell(self, image: Image.Image) -> str:
+        word = str(self._words[1])
+        if self.vision.has_grid:
+            return word * int(self._images([image])["image_grid_thw"][0].prod() // self._images.merge_size**2)
+        (ids,) = self._processor(images=[[image]], text=[word], add_special_tokens=False)["input_ids"]
+        return str(self._tokenizer.decode([*map(int, ids)], skip_special_tokens=False))
 
     def _decode(self, files: Sequence[bytes]) -> list[Image.Image]:
         images, num_pixels = [], 0
@@ -74,3 +76,24 @@ class Expander:
             except Exception as error:  # as Pillow does at a damaged file
                 raise invalid(f"image {number} cannot be read: {first_line(error)}") from error
         return images
+
+
+def _load_processor(checkpoint: Checkpoint, config: Any, image_processor: Any) -> Any:
+    from transformers import AutoProcessor
+
+    with reading(f"the processor of {checkpoint.model_id}"):
+        processor: Any = AutoProcessor.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    processor.image_processor = image_processor
+    if getattr(processor, "patch_size", 0) is None:  # an early LLaVA has these only in its config
+        processor.patch_size = config.vision_config.patch_size
+        processor.vision_feature_select_strategy = config.vision_feature_select_strategy
+        processor.num_additional_image_tokens = int(config.vision_config.model_type == "clip_vision_model")
+    return processor
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # processors raise anything at an image that does not suit them
+        raise invalid(f"the model does not take these images: {first_line(error)}") from error

@@ -49,14 +49,15 @@ def fetch(*_):
     ("files", "wanted"),
     [
         (["model.safetensors", "pytorch_model.bin", "model-fp16.safetensors"], ["model.safetensors"]),
-        (["gptq_model-4bit.safetensors", "pytorch_model.bin"], ["gptq_model-4bit.safetensors"]),
+        (["pretrained-4bit.safetensors", "pretrained.bin"], ["pretrained-4bit.safetensors"]),
+        (["value_head.safetensors", "pytorch_model.bin"], ["pytorch_model.bin"]),
         (["pytorch_model.bin", "model.safetensors.index.json"], ["pytorch_model.bin"]),
         (["weights.pt", "._weights.pt"], ["weights.pt"]),
     ],
 )
 def test_a_folder_s_weights(tmp_path, files, wanted):
     for name in "config.json", *CLUTTER, *files:
-        (tmp_path / name).touch()
+        (tmp_path / name).write_text('{"weight_map": {"a": "model-1.safetensors"}}')
     assert [path.name for path in Checkpoint.find(str(tmp_path)).fetch_weights()] == wanted
 
 

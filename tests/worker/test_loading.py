@@ -68,6 +68,22 @@ def test_tied_weights_may_be_stored_under_the_head(tmp_path):
     assert run_all(load_engine(tmp_path), request) == before
 
 
+def test_a_head_that_training_has_untied_is_used(folder):
+    before = run_all(load_engine(folder), request := {"a": Request([5, 6, 7], 8)})
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    assert run_all(load_engine(folder), request) == before
+
+
+def test_an_old_bart_has_its_first_tokens_in_its_config(tmp_path):
+    edit_json(save_tiny(tmp_path, "bart") / "config.json", forced_bos_token_id=7)
+    assert load_engine(tmp_path).vocabulary.start_ids == (0, 7)
+
+
+def test_a_variant_of_mpt_that_transformers_would_mistake_is_refused(tmp_path):
+    with pytest.raises(StartupError, match="qk_ln"):
+        load_engine(save_tiny(tmp_path, "mpt", attn_config={"qk_ln": True}))
+
+
 def test_every_eos_that_is_named_anywhere_counts(folder):
     edit_json(folder / "config.json", eos_token_id=7)
     edit_json(folder / "generation_config.json", eos_token_id=[8, 9])

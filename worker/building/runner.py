@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM
 
-from common.errors import StartupError
+from common.errors import StartupError, first_line
 from common.images import VISION
 from worker.building.options import Options
 from worker.building.sizing import free_bytes, step_sizes, with_pages
 from worker.models.borrowed.calls import Causal, Crossing, EncoderDecoder
 from worker.models.borrowed.modules import choose_dtype, load_module
 from worker.models.borrowed.runner import Runner
+from worker.models.interface import ChunkFailed
 from worker.weights.reader import Weights
 
 PAGE_SIZE = 16
@@ -42,7 +43,14 @@ def load_calls(config: Any, weights: Weights, options: Options, start_ids: Seque
 
 
 def build_runner(calls: Causal, context: int, options: Options) -> Runner:
-    runner = Runner(calls, step_sizes(replace(options, speculate=0), PAGE_SIZE, context))
-    page_bytes = OVERHEAD * PAGE_SIZE * runner.measure_bytes_per_token()
-    runner.capacity = with_pages(runner.capacity, max(0, free_bytes(options)) // page_bytes, options)
+    try:
+        runner = Runner(calls, step_sizes(replace(options, speculate=0), PAGE_SIZE, context))
+    except ChunkFailed as error:
+        raise StartupError(
+            f"the model does not run on a short text ({first_line(error.__cause__ or error)})"
+        ) from error
+    (fixed, per_token), free = runner.measure_bytes(), max(0, free_bytes(options)) // OVERHEAD
+    count = max(1, min(options.max_batch_size, int(free * options.cache_memory_fraction) // (2 * fixed)))
+    free_pages = max(0, free - int(count * fixed / options.cache_memory_fraction)) // (PAGE_SIZE * per_token)
+    runner.capacity = with_pages(replace(runner.capacity, max_sequences=count), free_pages, options)
     return runner

@@ -18,7 +18,7 @@ from worker.engine.scheduler import Scheduler, Work
 from worker.engine.sequence import Priority, Sequence
 from worker.kernels.batch import Chunk
 from worker.models.context import Sight
-from worker.models.interface import Model
+from worker.models.interface import ChunkFailed, Model
 
 log = logging.getLogger(__name__)
 
@@ -121,6 +121,8 @@ class Engine:
                 self._ahead = self._launch()
         except torch.OutOfMemoryError:
             self._retreat(picks)
+        except ChunkFailed as error:
+            self._fail(self._live[self._plan[error.index].sequence.id], Failure(str(error)), picks)
         began = time.perf_counter()
         outcomes = [outcome for live, own in picks.items() for outcome in self._write(live, own)]
         self.last_step = self.last_step and self.last_step._replace(decode_s=time.perf_counter() - began)

@@ -39,6 +39,14 @@ class Capacity:
         return -(-num_tokens // self.page_size)
 
 
+class ChunkFailed(Exception):
+    """The model cannot go on with one sequence. The others' chunks are to be given again."""
+
+    def __init__(self, index: int, message: str) -> None:
+        super().__init__(message)
+        self.index = index
+
+
 class Placement(NamedTuple):
     runner: str
     device: torch.device

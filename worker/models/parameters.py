@@ -56,9 +56,10 @@ def load_parameters(
     """The part that belongs to the kernels' shard."""
     loader, names = _Loader(spec, Layout(spec, Split(spec, kernels.shard)), weights, kernels, dtype, scheme), spec.names
     embedding_name, head_bias = _embedding_name(spec, weights), f"{names.head}.bias" * (Bias.HEAD in spec.biases)
+    is_tied = spec.tied_head and not _has_other_head(spec, weights, embedding_name)
     embedding = head = loader.tokens(embedding_name)
-    if scheme or head_bias or not spec.tied_head:
-        head = loader.tokens(embedding_name if spec.tied_head else names.head, head_bias, scheme and HEAD_SCHEME)
+    if scheme or head_bias or not is_tied:
+        head = loader.tokens(embedding_name if is_tied else names.head, head_bias, scheme and HEAD_SCHEME)
     numbers = trange(
         spec.num_layers, desc="Loading", unit="layer", leave=False, disable=bool(kernels.shard.rank) or None
     )
@@ -70,6 +71,12 @@ def load_parameters(
         final_norm=loader.norm(names.final_norm),
         head=head,
     )
+
+
+def _has_other_head(spec: Spec, weights: Weights, embedding_name: str) -> bool:
+    """Training may have untied it, whatever the config says."""
+    head, embedding = f"{spec.names.head}.weight", f"{embedding_name}.weight"
+    return head in weights and not torch.equal(weights.read_any(head)[::64], weights.read_any(embedding)[::64])
 
 
 def _embedding_name(spec: Spec, weights: Weights) -> str:

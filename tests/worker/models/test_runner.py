@@ -8,7 +8,7 @@ import torch
 from common.errors import StartupError
 from common.generation import Request, Sampling
 from tests.support.bare import run_all
-from tests.support.checkpoints import edit_json, edit_tensors, oracle, save_tiny
+from tests.support.checkpoints import T5, edit_json, edit_tensors, oracle, save_tiny
 from tests.support.engines import load_engine
 from tests.support.logits import assert_as_transformers
 
@@ -31,6 +31,7 @@ MODELS = {
     "cohere2": {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "llama": {"hidden_act": "mish"},
+    "switch_transformers": T5 | {"num_decoder_layers": 2, "num_experts": 2, "num_sparse_decoder_layers": 1},
 }
 OWN_CODE = """
 import torch
@@ -103,6 +104,35 @@ def test_a_step_that_runs_out_of_memory_half_way_is_done_again(tmp_path):
     engine.model._calls.module.decoder.block[1].register_forward_pre_hook(fail)
     for id_, tokens in run_all(engine, requests := requests_of(9, 12)).items():
         assert_as_transformers(tokens, oracle(tmp_path), requests[id_].prompt)
+
+
+def test_a_sequence_that_the_model_fails_at_harms_no_other(tmp_path):
+    engine = load_engine(save_tiny(tmp_path, "bart"))
+    positions = engine.model._calls.module.model.decoder.embed_positions
+    positions.weight.data = positions.weight[:16]  # so its 15th token has none
+    outputs = run_all(engine, requests := requests_of(12, 14, 15))
+    assert (len(outputs["12"]), "index out of range" in outputs.pop("12")[-1].message) == (15, True)
+    for id_, tokens in outputs.items():
+        assert_as_transformers(tokens, oracle(tmp_path), requests[id_].prompt)
+
+
+def test_a_long_neighbour_does_not_stretch_a_short_one_s_rotary(tmp_path):
+    rotary = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
+    save_tiny(tmp_path, hidden_act="mish", max_position_embeddings=48, rope_parameters=rotary)
+    for id_, tokens in run_all(load_engine(tmp_path), requests := requests_of(9, 60, 150)).items():
+        assert_as_transformers(tokens, oracle(tmp_path), requests[id_].prompt)
+
+
+def test_an_encoder_is_refused(tmp_path):
+    with pytest.raises(StartupError, match="does not generate text"):
+        load_engine(save_tiny(tmp_path, "bert", pad_token_id=0))
+
+
+def test_experts_that_are_stored_in_one_tensor(tmp_path):
+    (reference := oracle(save_tiny(tmp_path, "mixtral"))).save_pretrained(tmp_path, save_original_format=False)
+    assert_as_transformers(
+        run_all(load_engine(tmp_path), request := requests_of(9))["9"], reference, request["9"].prompt
+    )
 
 
 def test_prompts_are_scored(tmp_path):

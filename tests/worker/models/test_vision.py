@@ -2,13 +2,14 @@
 
 import pytest
 
+from api.errors import ApiError
 from api.model import Model
 from common.checkpoint import Checkpoint
 from common.generation import Request
 from common.images import VISION
 from common.settings import ApiSettings
 from tests.support.bare import run_all
-from tests.support.checkpoints import oracle
+from tests.support.checkpoints import edit_json, oracle
 from tests.support.devices import DEVICE
 from tests.support.engines import load_all
 from tests.support.logits import assert_as_transformers
@@ -66,3 +67,19 @@ def test_an_image_s_tokens_attend_both_ways_on_the_cuda_kernels_too(tmp_path, mo
 
 def test_text_that_does_not_fit_the_decoder(tmp_path):
     check(save_seeing(tmp_path, "llava_next", hidden_act="mish"), "llava_next", "transformers")
+
+
+def test_an_early_llava_has_no_settings_for_its_processor(tmp_path):
+    def encode():
+        return Model.load(Checkpoint.find(str(tmp_path)), ApiSettings()).encode_raw(PROMPTS[2], FILES)
+
+    path = save_seeing(tmp_path, "llava_next") / "processor_config.json"
+    before = encode()
+    edit_json(path, patch_size=None, vision_feature_select_strategy=None, num_additional_image_tokens=0)
+    assert encode() == before
+
+
+def test_no_more_images_are_processed_than_fit(tmp_path):
+    model = Model.load(Checkpoint.find(str(save_seeing(tmp_path, "idefics3"))), ApiSettings(max_input_tokens=100))
+    with pytest.raises(ApiError, match="Given: 160 or more"):
+        model.encode_raw("![](red)" * 16, FILES)

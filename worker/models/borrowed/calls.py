@@ -1,13 +1,13 @@
 """How each kind of transformers' models is given a padded batch."""
 
 import inspect
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers.modeling_outputs import BaseModelOutput
 
 from worker.models.borrowed.past import Past
 from worker.models.context import Context
@@ -23,7 +23,9 @@ class Causal:
         self.device: torch.device = module.device
         self._accepted = inspect.signature(module.forward).parameters
         self._cache_name = next((name for name in CACHE_NAMES if name in self._accepted), CACHE_NAMES[0])
+        self.steady_length = _steady_length(module.config.get_text_config(decoder=True))
         self._paddings: list[int] = []
+        self._stretching = [part for part in module.modules() if getattr(part, "rope_type", None) == "dynamic"]
         for name, part in module.named_modules():
             if name.endswith("decoder.embed_positions") and "position_ids" not in self._accepted:
                 part.register_forward_hook(self._shift_positions, with_kwargs=True)
@@ -42,6 +44,8 @@ class Causal:
         inputs = self._inputs(past, contexts, ids) | {self._cache_name: past.cache, "use_cache": True}
         if "logits_to_keep" in self._accepted:
             inputs["logits_to_keep"] = max(1, num_logits)
+        for rotary in self._stretching:  # or it would keep the frequencies of the longest sequence so far
+            rotary.max_seq_len_cached = 0
         output = self.module(**inputs, return_dict=True)
         past.cache = next((output[name] for name in CACHE_NAMES if name in output), None)
         past.lengths = [length + ids.shape[1] for length in past.lengths]
@@ -87,11 +91,13 @@ class EncoderDecoder(Causal):
 
     def begin(self, context: Context) -> Past:
         prompt = torch.tensor([context.tokens[: context.prompt_length]], device=self.device)
-        return Past(memory=self.module.get_encoder()(input_ids=prompt)[0], memory_lengths=[context.prompt_length])
+        encoded = self.module.get_encoder()(input_ids=prompt)
+        self._encoded_type = type(encoded)
+        return Past(memory=encoded[0], memory_lengths=[context.prompt_length])
 
     def _inputs(self, past: Past, contexts: Sequence[Context], ids: Tensor) -> dict[str, Any]:
         return {
-            "encoder_outputs": BaseModelOutput(past.memory),
+            "encoder_outputs": self._encoded_type(past.memory),
             "attention_mask": self._mask(past.memory_lengths),
             "decoder_input_ids": ids,
             "decoder_attention_mask": self._mask([length + ids.shape[1] for length in past.lengths]),
@@ -126,6 +132,14 @@ class Crossing(Causal):
                     inputs["cross_attention_states"] = states.to(self.device)
             inputs["cross_attention_mask"] = masks.to(self.device)
         return inputs
+
+
+def _steady_length(config: Any) -> int:
+    """From here on, transformers treats a whole batch as it should treat only its longest row."""
+    rotary = getattr(config, "rope_parameters", None) or {}
+    if rotary.get("rope_type") in ("dynamic", "longrope"):
+        return int(rotary.get("original_max_position_embeddings") or config.max_position_embeddings)
+    return config.floor_scale - 1 if getattr(config, "attn_temperature_tuning", False) else sys.maxsize
 
 
 def _holds_keys(cache: Any) -> bool:

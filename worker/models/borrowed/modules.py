@@ -67,6 +67,8 @@ def load_module(
         check_shape(name, stored, wanted)
     for name in sorted(filter(is_wanted, report["missing_keys"])):
         raise missing_tensor(name)
+    if unused := sorted(report["unexpected_keys"]):
+        log.warning("The model leaves %d of the checkpoint's tensors unused, such as %s", len(unused), unused[0])
     try:
         return module.to(device).eval().requires_grad_(False)
     except torch.OutOfMemoryError as error:

@@ -2,16 +2,18 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from common.errors import first_line
+from common.errors import StartupError, first_line
 from worker.kernels.batch import Chunk
 from worker.models.borrowed.calls import Causal
 from worker.models.borrowed.past import Row, join, size_in_bytes
 from worker.models.context import Context
-from worker.models.interface import Capacity, Placement
+from worker.models.interface import Capacity, ChunkFailed, Placement
 
 SPARE_PADDING = 256  # a row may be padded to twice its length, and this much more
 TRIAL_LENGTHS = 13, 6
@@ -38,21 +40,30 @@ class Runner:
         self.batches = self._takes_pieces = True
         expected = torch.cat([self.forward([_trial(length, 0, length)]) for length in TRIAL_LENGTHS]).float()
         self.vocab_size = expected.shape[1]
+        if not self._agrees(self._try_looking_ahead, expected[1:]):
+            raise StartupError("the model's tokens attend to later ones, so it does not generate text")
         self._takes_pieces = self._agrees(self._try_pieces, expected[:1], "Prompts are read whole")
         self.batches = self._agrees(self._try_padding, expected, "Each sequence has a forward pass of its own")
 
-    def measure_bytes_per_token(self) -> int:
-        """A sequence's fixed state, such as Mamba's, counts as if it grew too."""
-        chunk = _trial(length := min(64, self.capacity.max_length), 0, length)
-        self.forward([chunk])
-        return max(1, size_in_bytes(chunk.context.state) // length)
+    def measure_bytes(self) -> tuple[int, int]:
+        """What a sequence's cache takes however short it is, as Mamba's does, and what each token adds."""
+        chunks = [_trial(length, 0, length) for length in TRIAL_LENGTHS]
+        self.forward(chunks)
+        long, short = (size_in_bytes(chunk.context.state) for chunk in chunks)
+        per_token = max(1, (long - short) // (TRIAL_LENGTHS[0] - TRIAL_LENGTHS[1]))
+        return max(1, short - per_token * TRIAL_LENGTHS[1]), per_token
 
     @torch.no_grad()
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
-        decodes = [index for index, chunk in enumerate(chunks) if self.batches and self._is_decode(chunk)]
-        logits = {index: self._read(chunk) for index, chunk in enumerate(chunks) if index not in decodes}
-        for cohort in _cohorts(sorted(decodes, key=lambda index: -chunks[index].end), chunks):
-            logits |= zip(cohort, self._decode([chunks[index] for index in cohort]), strict=True)
+        sizes = {index: _size(chunk) for index, chunk in enumerate(chunks) if self.batches and self._is_decode(chunk)}
+        logits: dict[int, Tensor | None] = {}
+        for cohort in _cohorts(sizes):
+            with _contained(lambda _: None):  # they are then tried alone
+                logits |= zip(cohort, self._decode([chunks[index] for index in cohort]), strict=True)
+        for index in range(len(chunks)):
+            if index not in logits:
+                with _contained(partial(_blame, index)):
+                    logits[index] = self._read(chunks[index])
         wanted = [rows for _, rows in sorted(logits.items()) if rows is not None]
         return torch.cat(wanted) if wanted else torch.empty(0, self.vocab_size)
 
@@ -65,7 +76,11 @@ class Runner:
         return range(chunk.start - skipped, chunk.end - skipped)
 
     def _is_decode(self, chunk: Chunk) -> bool:
-        return len(chunk.tokens) == chunk.num_logits == 1 and self._goes_on(chunk)
+        return (
+            len(chunk.tokens) == chunk.num_logits == 1
+            and chunk.end < self._calls.steady_length
+            and self._goes_on(chunk)
+        )
 
     def _goes_on(self, chunk: Chunk) -> bool:
         """Whether its cache ends where it starts. After a failed step, it may not."""
@@ -82,29 +97,35 @@ class Runner:
 
     def _read(self, chunk: Chunk) -> Tensor | None:
         calls, context, own = self._calls, chunk.context, self._own_range(chunk)
-        if not chunk.num_logits and (own.stop <= 0 or not self._takes_pieces):
+        takes_pieces = self._takes_pieces and len(context.tokens) <= calls.steady_length
+        if not chunk.num_logits and (own.stop <= 0 or not takes_pieces):
             return None
-        if self._goes_on(chunk) and (self._takes_pieces or len(own) == 1):
+        if self._goes_on(chunk) and (takes_pieces or len(own) == 1):
             past, start = join([context.state.pop("row")], calls.crossing), own.start
         else:
             past, start = calls.begin(context), 0
         tokens, most = calls.tokens(context), self.capacity.max_prefill_tokens
-        while self._takes_pieces and start + most <= own.start:
+        while takes_pieces and start + most <= own.start:
             calls.advance(past, [context], [tokens[start : (start := start + most)]], num_logits=0)
         logits = calls.advance(past, [context], [tokens[start : own.stop]], chunk.num_logits)
         context.state["row"] = past, 0
         return logits[0]
 
-    def _agrees(self, attempt: Callable[[], Tensor], expected: Tensor, otherwise: str) -> bool:
+    def _agrees(self, attempt: Callable[[], Tensor], expected: Tensor, otherwise: str = "") -> bool:
         try:
             is_finite = expected.isfinite()
             error = float((attempt().float() - expected)[is_finite].std() / expected[is_finite].std())
             problem = None if error < (1e-3 if self._calls.module.dtype == torch.float32 else 0.05) else "other logits"
         except Exception as failure:  # it may be anyone's code
             problem = first_line(failure)
-        if problem:
+        if problem and otherwise:
             log.warning("%s, since the model would otherwise give: %s", otherwise, problem)
         return not problem
+
+    def _try_looking_ahead(self) -> Tensor:
+        short, context = TRIAL_LENGTHS[1], _trial(TRIAL_LENGTHS[1], 0, 0).context
+        longer = context._replace(tokens=[*context.tokens, 9, 8, 7])
+        return self.forward([Chunk(longer.tokens, 0, (), len(longer.tokens) - short + 1, context=longer)])[:1]
 
     def _try_pieces(self) -> Tensor:
         length = TRIAL_LENGTHS[0]
@@ -127,10 +148,30 @@ def _trial(length: int, start: int, end: int, context: Context | None = None) ->
     return Chunk(context.tokens[start:end], start, pages=(), context=context)
 
 
-def _cohorts(longest_first: list[int], chunks: Sequence[Chunk]) -> Iterator[list[int]]:
+def _size(chunk: Chunk) -> int:
+    past, row = chunk.context.state["row"]
+    return int(past.lengths[row] + past.memory_lengths[row])
+
+
+def _cohorts(sizes: dict[int, int]) -> Iterator[list[int]]:
     """One long sequence must not make all the others as long."""
-    while longest_first:
-        least = (chunks[longest_first[0]].end - SPARE_PADDING) / 2
-        cohort = [index for index in longest_first if chunks[index].end >= least]
-        longest_first = longest_first[len(cohort) :]
+    left = sorted(sizes, key=lambda index: -sizes[index])
+    while left:
+        cohort = [index for index in left if 2 * sizes[index] + SPARE_PADDING >= sizes[left[0]]]
+        left = left[len(cohort) :]
         yield cohort
+
+
+@contextmanager
+def _contained(handle: Callable[[Exception], None]) -> Iterator[None]:
+    """A model may raise anything at one sequence. Only what befalls the device is everyone's."""
+    try:
+        yield
+    except (torch.OutOfMemoryError, torch.AcceleratorError):
+        raise
+    except Exception as error:
+        handle(error)
+
+
+def _blame(index: int, error: Exception) -> None:
+    raise ChunkFailed(index, f"the model failed at this sequence: {first_line(error)}") from error

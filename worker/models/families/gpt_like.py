@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from common.errors import StartupError
 from worker.models.families.parts import alibi, heads, plain_turns, refuse, rotaries, spec_of, windows
 from worker.models.spec import Bias, Names, NormKind, QkNorm, Rotary, Spec
 
@@ -131,7 +132,9 @@ def bloom(config: Any) -> Spec:
 
 def mpt(config: Any) -> Spec:
     attention = config.attn_config
-    refuse(not attention.alibi or attention.qk_ln or attention.prefix_lm or not config.no_bias, "this variant of MPT")
+    if not attention.alibi or attention.qk_ln or attention.prefix_lm or not config.no_bias:
+        # transformers ignores these, and would run another model.
+        raise StartupError("MPT is served only with ALiBi, and without biases, qk_ln or prefix_lm")
     names = Names(
         embedding="transformer.wte",
         final_norm="transformer.norm_f",

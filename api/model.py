@@ -45,12 +45,16 @@ class Model:
     own_limit: int
     expander: Expander | None  # if it sees
     pool_limit: int | None = None  # what the workers hold, once one has said
+    adapters: tuple[str, ...] = ()  # likewise
+    adapter: str | None = None  # the one that the request's `model` names
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, settings: ApiSettings) -> "Model":
-        config = load_config(checkpoint, settings.rope_scaling, settings.rope_factor)
+        config = load_config(checkpoint.whole, settings.rope_scaling, settings.rope_factor)
         tokenizer, sees = load_tokenizer(checkpoint, config), config.model_type in VISION
-        tokenizer.chat_template = _find_template(checkpoint, tokenizer.chat_template, settings.tokenizer_config_path)
+        tokenizer.chat_template = _find_template(
+            checkpoint.with_tokenizer, tokenizer.chat_template, settings.tokenizer_config_path
+        )
         return cls(
             checkpoint=checkpoint,
             pool=pool_id(checkpoint.identity()),
@@ -60,7 +64,7 @@ class Model:
             pipeline_tag=hub.pipeline_tag(checkpoint.model_id) if checkpoint.commit else None,
             vocab_size=config.get_text_config(decoder=True).vocab_size,
             own_limit=max_total_tokens(config, settings.max_total_tokens),
-            expander=Expander(checkpoint, config, tokenizer, settings.max_image_pixels) if sees else None,
+            expander=Expander(checkpoint.whole, config, tokenizer, settings.max_image_pixels) if sees else None,
         )
 
     @property
@@ -77,6 +81,13 @@ class Model:
             self.settings.max_input_tokens or self.settings.max_input_length or self.max_total_tokens,
             self.max_total_tokens - 1,
         )
+
+    def choose_adapter(self, adapter_id: str | None) -> str | None:
+        if adapter_id is not None and adapter_id not in self.adapters:
+            raise invalid(
+                f"`adapter_id` is not one of the adapters served: {', '.join(self.adapters) or 'there are none'}"
+            )
+        return adapter_id or self.adapter
 
     def mark(self, text: str, *, markdown: bool = True) -> Marked:
         """To a model that does not see, all is text."""

@@ -52,13 +52,17 @@ class Service:
         deepen_stacks()
         self._tokenizers = ThreadPoolExecutor(settings.validation_workers, thread_name_prefix="tokenizer")
 
-    def model(self, name: str | None = None) -> Model:
-        return self.models[choose_model(name, list(self.models))]
+    async def offered(self) -> list[Model]:
+        """With the limits and adapters of the workers that serve them now."""
+        offers = [(model, await self.pool(model.pool).offer()) for model in self.models.values()]
+        return [replace(model, pool_limit=limit, adapters=adapters) for model, (limit, adapters) in offers]
 
     async def current_model(self, name: str | None) -> Model:
-        """With the limit of the workers that serve it now."""
-        model = self.model(name)
-        return replace(model, pool_limit=await self.pool(model.pool).max_total_tokens())
+        models = {model.id: model for model in await self.offered()}
+        for model in models.values():
+            if name in model.adapters:
+                return replace(model, adapter=name)
+        return models[choose_model(name, list(models))]
 
     def pool_of(self, job_id: str) -> Jobs:
         """Any pool's: reading a job takes no model, so an API can serve those from before an upgrade."""

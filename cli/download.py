@@ -6,8 +6,10 @@ from worker.weights.pickles import as_safetensors
 
 
 def run_download(settings: WorkerSettings) -> None:
-    for model in settings.models:
-        checkpoint = Checkpoint.find(*model, settings.trust_remote_code)
+    models = [Checkpoint.find(*model, settings.trust_remote_code) for model in settings.models]
+    adapters = [Checkpoint.find_adapter(model_id, revision) for _, model_id, revision in settings.adapters]
+    others = [model.base for model in models] + [models[0].draft_heads(settings.draft_heads)]
+    for checkpoint in dict.fromkeys(filter(None, [*models, *others, *adapters])):
         files = as_safetensors(checkpoint.fetch_weights())
         name = f"{checkpoint.model_id}@{checkpoint.commit}" if checkpoint.commit else checkpoint.model_id
         print(f"{name}: {sum(file.stat().st_size for file in files) / 1e6:,.0f} MB of weights in {files[0].parent}")

@@ -2,8 +2,9 @@
 
 import argparse
 import json
+import os
 import typing
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Literal, NoReturn, TypeVar
 
 from pydantic import ValidationError
@@ -37,16 +38,15 @@ def add_flags(parser: argparse.ArgumentParser, settings: type[Settings], only: C
             if only and name not in only:
                 continue
             default = f" [{_default(field)}]" if _default(field) else ""
+            choices = _choices(field.annotation)
             group.add_argument(
                 flag(name),
                 *SHORT_FLAGS.get(name, []),
                 action="append" if isinstance(field.default, tuple) else "store",
                 default=argparse.SUPPRESS,
-                metavar="false"
-                if field.annotation is bool
-                else "|".join(_choices(field.annotation)) or name.rpartition("_")[2].upper(),
+                metavar="false" if field.annotation is bool else name.rpartition("_")[2].upper(),
                 **SWITCH if field.annotation is bool else {},
-                help=f"{field.description}{default}",
+                help=f"{field.description}{default}" + f". One of {', '.join(choices)}" * bool(choices),
             )
 
 
@@ -112,3 +112,20 @@ def _default(field: FieldInfo) -> str:
     if isinstance(field.default, bool):
         return "on" if field.default else ""
     return ", ".join(field.default) if isinstance(field.default, tuple) else str(field.default)
+
+
+def apply(settings: Settings) -> None:
+    """What must be settled before a role's libraries are imported."""
+    if settings.huggingface_hub_cache:
+        os.environ["HF_HUB_CACHE"] = str(settings.huggingface_hub_cache)
+    if settings.json_output:
+        os.environ["TQDM_DISABLE"] = os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+
+
+def number(kind: type[float], least: float, most: float = 1e9) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        if not least <= kind(text) <= most:
+            raise argparse.ArgumentTypeError(f"{text} is not between {least} and {most:,.0f}")
+        return kind(text)
+
+    return parse

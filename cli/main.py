@@ -8,12 +8,12 @@ import platform
 import sys
 from collections.abc import Callable
 from importlib import metadata
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from cli import tgi
 from cli.bench.arguments import add_bench
-from cli.flags import Parser, add_flags, flag, read_settings
+from cli.flags import Parser, add_flags, apply, flag, read_settings
+from cli.tools import add_tools
 from common import VERSION
 from common.errors import STARTUP_FAILED, StartupError
 from common.logs import configure_logs
@@ -21,7 +21,6 @@ from common.resources import collect_garbage_rarely
 from common.settings import ApiSettings, ServeSettings, Settings, WorkerSettings
 
 INTERRUPTED = 130
-DOWNLOAD_SETTINGS = "model_id", "revision", "trust_remote_code", "huggingface_hub_cache"
 
 log = logging.getLogger(__name__)
 
@@ -46,22 +45,6 @@ def worker(settings: WorkerSettings) -> None:
     run_worker(settings)
 
 
-def batch(arguments: argparse.Namespace) -> None:
-    from cli.batch import run_batch
-
-    run_batch(arguments.input, arguments.output, arguments.url, arguments.api_key)
-
-
-def download(arguments: argparse.Namespace) -> None:
-    flags = dict(vars(arguments))
-    if models := flags.pop("models"):
-        flags["model_id"] = [*models, *flags.get("model_id", [])]
-    _apply(settings := read_settings(WorkerSettings, flags))
-    from cli.download import run_download
-
-    run_download(settings)
-
-
 class Role(NamedTuple):
     run: Callable[[Any], None]
     settings: type[Settings]
@@ -82,7 +65,7 @@ def main() -> None:
     try:
         run, given = parse(sys.argv[1:])
         if isinstance(given, Settings):
-            _apply(given)
+            apply(given)
         run(given)
     except StartupError as error:
         print(f"tokenmill: {error}", file=sys.stderr)
@@ -119,14 +102,6 @@ def parse(arguments: list[str]) -> tuple[Callable[[Any], None], Settings | argpa
     return role.run, settings
 
 
-def _apply(settings: Settings) -> None:
-    """What must be settled before a role's libraries are imported."""
-    if settings.huggingface_hub_cache:
-        os.environ["HF_HUB_CACHE"] = str(settings.huggingface_hub_cache)
-    if settings.json_output:
-        os.environ["TQDM_DISABLE"] = os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-
-
 def _parser() -> Parser:
     parser = Parser(prog="tokenmill", description="Serves language models.")
     parser.add_argument("--version", action="version", version=f"tokenmill {VERSION}")
@@ -140,18 +115,6 @@ def _parser() -> Parser:
         tgi.add_unused_flags(subparser)
         subparser.add_argument("-e", "--env", action="store_true", help="Log the platform and the versions")
 
-    summary = "Run a file of requests as a batch"
-    tool = commands.add_parser("batch", help=summary, description=f"{summary}. If interrupted, run it again.")
-    tool.add_argument("input", type=Path, metavar="IN.jsonl", help="A request on each line, bare or as OpenAI wraps it")
-    tool.add_argument("-o", "--output", type=Path, required=True, metavar="OUT.jsonl", help="Gets an answer for each")
-    tool.add_argument("--url", default="http://127.0.0.1:3000", help="The server [%(default)s]")
-    tool.add_argument("--api-key", default=os.environ.get("API_KEY"), metavar="KEY", help="Its key [$API_KEY]")
-    tool.set_defaults(tool=batch)
-
-    summary = "Fetch models, and convert pickled weights, ahead of time"
-    tool = commands.add_parser("download", help=summary, description=f"{summary}.", allow_abbrev=False)
-    tool.add_argument("models", nargs="*", metavar="MODEL", help="The same as --model-id")
-    add_flags(tool, WorkerSettings, DOWNLOAD_SETTINGS)
-    tool.set_defaults(tool=download)
+    add_tools(commands)
     add_bench(commands)
     return parser

@@ -36,7 +36,7 @@ def run_serve(settings: ServeSettings) -> None:
         else:
             checkpoints = asyncio.run(_agree_with_others(settings))
         for checkpoint in checkpoints:
-            checkpoint.fetch_weights(settings.weights_cache_override)
+            checkpoint.whole.fetch_weights(settings.weights_cache_override)
 
         family = stack.enter_context(Family())
         supervisor = stack.enter_context(Supervisor(family, settings.graceful_termination_timeout))
@@ -78,6 +78,8 @@ def divide(settings: ServeSettings, num_gpus: int) -> list[ServeSettings]:
             "num_shard": num_shards,
             "cache_memory_fraction": settings.cache_share(on_cpu=device == "cpu") / neighbours,
         }
+        if index >= settings.workers:  # these are for the first model
+            share |= {"lora_adapters": (), "draft_heads": None}
         shares.append(settings.model_copy(update=share))
     return shares
 

@@ -31,8 +31,6 @@ UNUSED = {
     "enable_prefill_logprobs": Unused("they are always given on request", harmless=("true",), is_switch=True),
     "attention": Unused("--kernels chooses the attention"),
     "tgi_wiggle_room": Unused("--cache-memory-fraction sizes the cache"),
-    "kv_cache_dtype": Unused("the cache has the activations' precision", refused=True),
-    "lora_adapters": Unused("adapters are not served; merge one into its base", refused=True),
     "ngrok_domain": _NGROK_0_9,
     "ngrok_username": _NGROK_0_9,
     "ngrok_password": _NGROK_0_9,

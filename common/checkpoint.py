@@ -7,14 +7,18 @@ import logging
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from common import hub
+from common import gguf, hub
+from common.derived import derived
 from common.errors import StartupError, first_line
+from common.names import split_revision
 
 USUAL_WEIGHTS = "model.safetensors", "pytorch_model.bin"
+ADAPTER_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
 NOT_WEIGHTS = re.compile(
     "arguments|args|training|trainer|optimizer|scheduler|scaler|rng_state|consolidated|adapter|openvino"
 )
@@ -33,6 +37,9 @@ DESCRIPTIONS = [
     "additional_chat_templates/*.jinja",
     "processor_config.json",
     "preprocessor_config.json",
+    "adapter_config.json",
+    "quantize_config.json",
+    "quant_config.json",
     *(f"{name}.index.json" for name in USUAL_WEIGHTS),
 ]
 
@@ -45,36 +52,94 @@ class Checkpoint:
     commit: str | None  # None for a folder
     folder: Path  # holds all but the weights, which `fetch_weights` adds
     trusts_code: bool = False
+    gguf: Path | None = None  # the file that `folder` was made from
+    base: "Checkpoint | None" = None  # of an adapter, or of draft heads
+    is_adapter: bool = False
 
     @classmethod
     def find(cls, model_id: str, revision: str | None = None, trusts_code: bool = False) -> "Checkpoint":
-        if (folder := Path(model_id).expanduser()).is_dir():
-            checkpoint = cls(model_id, None, folder, trusts_code)
-        elif model_id.startswith((".", "/", "~")):
-            raise StartupError(f"there is no folder {model_id}: give --model-id a folder or a Hub id")
+        found = cls._locate(model_id, revision, trusts_code)
+        config, adapter = found.settings("config.json"), found.settings("adapter_config.json")
+        has_heads = "medusa_num_heads" in config or config.get("model_type") == "mlp_speculator"
+        if has_heads or (adapter and not config):
+            if not (base := (config or adapter).get("base_model_name_or_path")) or base == model_id:
+                raise StartupError(
+                    f"{model_id} does not name its base: give that as --model-id, and this by its own flag"
+                )
+            return replace(found, base=cls.find(base, adapter.get("revision"), trusts_code), is_adapter=not has_heads)
+        return found if config else found._only_gguf()
+
+    @classmethod
+    def find_adapter(cls, model_id: str, revision: str | None) -> "Checkpoint":
+        if not (found := cls._locate(model_id, revision)).settings("adapter_config.json"):
+            raise StartupError(f"{model_id} has no adapter_config.json: give --lora-adapters one that peft has saved")
+        return replace(found, is_adapter=True)
+
+    @classmethod
+    def _locate(cls, model_id: str, revision: str | None, trusts_code: bool = False) -> "Checkpoint":
+        path = Path(model_id).expanduser()
+        if path.is_dir() or (path.is_file() and path.suffix == ".gguf"):
+            return cls(model_id, None, path, trusts_code) if path.is_dir() else cls._of_gguf(model_id, None, path)
+        if model_id.startswith((".", "/", "~")):
+            raise StartupError(f"there is no folder or GGUF file {model_id}: give one of those, or a Hub id")
+        owner, name, *inside = *model_id.split("/"), ""
+        if file := "/".join(inside[:-1]) * model_id.endswith(".gguf"):
+            folder = hub.download(f"{owner}/{name}", revision, [glob.escape(file)], show_progress=True)
         else:
             folder = hub.download(model_id, revision, DESCRIPTIONS + ["*.py"] * trusts_code, show_progress=False)
-            checkpoint = cls(model_id, folder.name, folder, trusts_code)
-            if not revision:
-                log.warning("%s has no pinned revision, and may change: add --revision %s", model_id, folder.name)
-        if not (folder / "config.json").is_file():
-            raise StartupError(f"{model_id} has no config.json: give --model-id a model saved by transformers")
-        return checkpoint
+        if not revision:
+            log.warning("%s has no pinned revision, and may change: write %s@%s", model_id, model_id, folder.name)
+        return (
+            cls._of_gguf(model_id, folder.name, folder / file)
+            if file
+            else cls(model_id, folder.name, folder, trusts_code)
+        )
+
+    @classmethod
+    def _of_gguf(cls, model_id: str, commit: str | None, file: Path) -> "Checkpoint":
+        with reading(f"the GGUF file {model_id}"):
+            return cls(model_id, commit, derived(file, partial(gguf.describe, file)), gguf=file)
+
+    def _only_gguf(self) -> "Checkpoint":
+        files = hub.list_files(self.model_id, self.commit) if self.commit else _listed(self.folder)
+        names = sorted(name for name in files if name.endswith(".gguf"))
+        if len(names) == 1:
+            return replace(self._locate(f"{self.model_id}/{names[0]}", self.commit), model_id=self.model_id)
+        if names:
+            raise StartupError(f"{self.model_id} has several GGUF files: name one, such as {self.model_id}/{names[0]}")
+        raise StartupError(f"{self.model_id} has no config.json: give --model-id a model saved by transformers")
+
+    @property
+    def whole(self) -> "Checkpoint":
+        """The one that has the model's config and weights."""
+        if self.base and self.base.base:
+            raise StartupError(f"the base of {self.model_id} is not a whole model: merge that first")
+        return self.base or self
+
+    @property
+    def with_tokenizer(self) -> "Checkpoint":
+        return self if self.is_adapter and any(self.folder.glob("tokenizer*")) else self.whole
+
+    def draft_heads(self, named: str | None) -> "Checkpoint | None":
+        if named:
+            return self._locate(*split_revision(named))
+        return self if self.base and not self.is_adapter else None
 
     def identity(self) -> str:
         """The same wherever the same model is served. A folder is known by samples of its files, not its path."""
+        base = f" on {self.base.identity()}" if self.base else ""
         if self.commit:
-            return f"{self.model_id}@{self.commit}"
+            return f"{self.model_id}@{self.commit}{base}"
         described = {path for pattern in DESCRIPTIONS for path in self.folder.glob(pattern)}
-        digest = hashlib.sha256()
-        for path in sorted(described | {self.folder / name for name in self._weight_names(_listed(self.folder))}):
+        digest, names = hashlib.sha256(), self._weight_names(_listed(self.folder))
+        for path in sorted(described) + ([self.gguf] if self.gguf else [self.folder / name for name in names]):
             if path.is_file():
                 size = path.stat().st_size
                 with path.open("rb") as file:
                     for offset in range(0, size, max(4096, size // 64)):
                         file.seek(offset)
                         digest.update(file.read(4096))
-        return digest.hexdigest()
+        return digest.hexdigest() + base
 
     def settings(self, name: str) -> dict[str, Any]:
         """What a JSON file holds, or nothing if there is no such file."""
@@ -83,6 +148,8 @@ class Checkpoint:
 
     def fetch_weights(self, override: Path | None = None) -> list[Path]:
         """They may be pickles. `override` is a folder that already holds them."""
+        if self.gguf:
+            return [self.gguf]
         folder = override or self.folder
         names = self._weight_names(
             {*_listed(folder), *filter(lambda name: name.endswith(".json"), _listed(self.folder))}
@@ -91,13 +158,15 @@ class Checkpoint:
             log.info("Downloading the weights of %s", self.model_id)
             if names := self._weight_names(hub.list_files(self.model_id, self.commit)):
                 hub.download(self.model_id, self.commit, [*map(glob.escape, names)], show_progress=True)
-        for name in names or USUAL_WEIGHTS:
+        for name in names or (ADAPTER_WEIGHTS if self.is_adapter else USUAL_WEIGHTS):
             if not (folder / name).is_file():
                 raise StartupError(f"{override or self.model_id} has no {name}: use a complete checkpoint")
         return [folder / name for name in names]
 
     def _weight_names(self, files: Collection[str]) -> list[str]:
         """Those of one format, safetensors if there are any, and nothing that training left beside them."""
+        if self.is_adapter:
+            return [name for name in ADAPTER_WEIGHTS if name in files][:1]
         for usual in USUAL_WEIGHTS:
             if usual in files:
                 return [usual]

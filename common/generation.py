@@ -39,6 +39,7 @@ class Request:
     grammar: str | None = None  # in llguidance's form
     stop_until: str | None = None  # once this text has come, as at the start of a tool call, stop strings are off
     images: tuple[bytes, ...] = ()  # files, in the order of their tokens in the prompt
+    adapter: str | None = None
 
 
 class FinishReason(StrEnum):

@@ -63,7 +63,7 @@ def _refusal(error: Exception, model_id: str, revision: str | None) -> str | Non
     """What to say, if asking again would not help."""
     cause = error.__cause__ if isinstance(error.__cause__, HfHubHTTPError) else error
     if huggingface_hub.is_offline_mode():
-        return f"{model_id} is not whole in the cache, and HF_HUB_OFFLINE is set: run `tokenmill download` while online"
+        return f"HF_HUB_OFFLINE is set, and the cache lacks {model_id}: check --model-id, or run `tokenmill download`"
     if isinstance(cause, RevisionNotFoundError):
         return f"{model_id} has no revision {revision}: check --revision"
     if isinstance(cause, GatedRepoError):

@@ -43,9 +43,13 @@ def needs_own_code(checkpoint: Checkpoint) -> bool:
 
 
 def load_tokenizer(checkpoint: Checkpoint, config: Any) -> Any:
+    """An adapter may bring its own."""
+    checkpoint = checkpoint.with_tokenizer
     with reading(f"the tokenizer of {checkpoint.model_id}"):
         options = {"config": config, "trust_remote_code": checkpoint.trusts_code}
-        tokenizer: Any = AutoTokenizer.from_pretrained(checkpoint.folder, **options)
+        # A family's own class would replace parts of a GGUF file's tokenizer with those that it expects.
+        auto = transformers.TokenizersBackend if checkpoint.gguf else AutoTokenizer
+        tokenizer: Any = auto.from_pretrained(checkpoint.folder, **{} if checkpoint.gguf else options)
         if not hasattr(tokenizer, "backend_tokenizer"):
             tokenizer.backend_tokenizer = PythonTokenizer(tokenizer)
         else:  # one that was saved after training may still cut and pad

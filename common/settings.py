@@ -20,6 +20,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from common.errors import StartupError
+from common.names import split_revision
 
 LOOPBACK = "127.0.0.1"
 
@@ -41,6 +42,22 @@ def _split(value: object) -> object:
 
 
 Several = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split)]
+
+
+Quantization = Literal[
+    "int8",
+    "int4",
+    "fp8",
+    "bitsandbytes",
+    "bitsandbytes-nf4",
+    "bitsandbytes-fp4",
+    "eetq",
+    "gptq",
+    "awq",
+    "compressed-tensors",
+    "exl2",
+    "marlin",
+]
 
 
 def signing_key(secret: str) -> bytes:
@@ -88,8 +105,7 @@ class Settings(BaseSettings):
     @property
     def models(self) -> list[tuple[str, str | None]]:
         """Each one's id and revision."""
-        split = [(name, "", "") if Path(name).expanduser().is_dir() else name.partition("@") for name in self.model_id]
-        return [(model_id, revision or self.revision) for model_id, _, revision in split]
+        return [(model_id, revision or self.revision) for model_id, revision in map(split_revision, self.model_id)]
 
     @model_validator(mode="after")
     def _name_each_model_once(self) -> Self:
@@ -196,10 +212,20 @@ class WorkerSettings(Settings):
     """Unset: those named after the device, else reference"""
     dtype: Literal["bfloat16", "float16", "float32"] | None = None
     """The precision of the weights. Unset: the checkpoint's, but bfloat16 for float32 on a GPU"""
-    quantize: Literal["int8", "int4"] | None = None
-    """Round the weights to integers while loading, on a CPU. Unset: they stay floats"""
-    speculate: Annotated[int, Field(ge=0, le=64)] = 0
-    """The most tokens that a sequence guesses ahead in a step, from its own text. The output stays the same"""
+    quantize: Quantization | None = None
+    """Round the weights while loading. A quantized checkpoint needs no flag"""
+    gptq_bits: PositiveInt | None = None
+    """The bits of a GPTQ checkpoint that does not say"""
+    gptq_groupsize: int | None = None
+    """Its group size; -1 for whole rows"""
+    kv_cache_dtype: Literal["fp8_e4m3fn", "fp8_e5m2"] | None = None
+    """Halve the KV cache, on the cuda kernels. Unset: the activations' precision"""
+    lora_adapters: Several = ()
+    """LoRA adapters, with commas between: `name=folder`, `name=hub-id` or `hub-id`, which may have `@revision`"""
+    draft_heads: str | None = None
+    """A Medusa or MLP-speculator checkpoint for the model. Given as --model-id, one brings the base that it names"""
+    speculate: Annotated[int, Field(ge=0, le=64)] | None = None
+    """The most tokens that a sequence guesses ahead in a step. The output stays the same. Unset: one a draft head"""
     threads: PositiveInt | None = None
     """CPU threads, which `serve` divides among its workers. Unset: the cores that we may use"""
     max_batch_size: PositiveInt = 128
@@ -238,7 +264,18 @@ class WorkerSettings(Settings):
             raise ValueError("--max-batch-total-tokens must be at least --max-batch-prefill-tokens")
         if self.sharded is not None and self.num_shard and self.sharded != (self.num_shard > 1):
             raise ValueError("--sharded contradicts --num-shard: give only one")
+        names = [name for name, *_ in self.adapters]
+        if not all(names) or len(set(names)) < len(names) or {*names} & {"tgi", "dummy", *self.model_id}:
+            raise ValueError("--lora-adapters needs a name for each that no other adapter or model has")
         return self
+
+    @property
+    def adapters(self) -> list[tuple[str, str, str | None]]:
+        """Each one's name, id or folder, and revision."""
+        entries = (entry.strip().partition("=") for given in self.lora_adapters for entry in given.split(","))
+        return [
+            (name if place else split_revision(name)[0], *split_revision(place or name)) for name, _, place in entries
+        ]
 
     @property
     def may_use_gpus(self) -> bool:

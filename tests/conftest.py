@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from huggingface_hub import constants
 
 from common.settings import ServeSettings
 from tests.support.checkpoints import save_tiny
@@ -9,6 +10,12 @@ from tests.support.cluster import Cluster, RedisServer
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 for name in ServeSettings.model_fields:
     os.environ.pop(name.upper(), None)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _assets(tmp_path_factory):
+    """Converted files stay out of the user's own cache."""
+    os.environ["HF_ASSETS_CACHE"] = constants.HF_ASSETS_CACHE = str(tmp_path_factory.mktemp("assets"))
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@ from common.queue.connection import Outages
 from common.queue.messages import LEASE_S, WorkerStatus
 from worker.loading import Loaded
 from worker.loop import Loop
-from worker.weights.quantized import SCHEMES
+from worker.weights.matrices import ROUNDINGS
 
 INTERVAL_S, IDLE_INTERVAL_S = LEASE_S / 6, LEASE_S / 3
 STUCK_S = 60.0
@@ -47,8 +47,14 @@ class Heartbeat:
     async def beat(self) -> None:
         with self._outages.tolerated():
             await self._loop.ledger.store(renew=True)
-            if (dtype := await self._queue.announce(self._status())) != self._loaded.dtype:
-                flags = f"--quantize {dtype}" if dtype in SCHEMES else f"--dtype {dtype} and no --quantize"
+            dtype, adapters = await self._queue.announce(self._status(), self._loaded.adapters)
+            if adapters != self._loaded.adapters:
+                raise StartupError(
+                    f"the pool's live workers have other adapters ({', '.join(adapters) or 'none'}): "
+                    "give this one the same --lora-adapters, or stop them first"
+                )
+            if dtype != self._loaded.dtype:
+                flags = f"--quantize {dtype}" if dtype in ROUNDINGS else f"--dtype {dtype} and no --quantize"
                 raise StartupError(
                     f"the pool's live workers run in {dtype}, and this one in {self._loaded.dtype}: "
                     f"start it with {flags}, or stop them first"

@@ -3,8 +3,8 @@
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, fields
-from typing import Any, NamedTuple
+from dataclasses import dataclass, fields, replace
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -13,21 +13,23 @@ from common.errors import StartupError, first_line
 from common.generation import Request
 from common.images import VISION, load_image_processor
 from common.pretrained import load_config, load_tokenizer, max_total_tokens, needs_own_code
+from common.queue.keys import digest
 from common.resources import free_memory_bytes, usable_cores
 from common.settings import WorkerSettings
 from worker.building.decoder import Source, precision
 from worker.building.gpus import claim_gpus
 from worker.building.options import Options
-from worker.building.shards import build
+from worker.building.shards import Leader, build
 from worker.engine.detokenizer import Vocabulary
-from worker.engine.engine import Engine
+from worker.engine.engine import Engine, Guesser
 from worker.engine.grammar import Grammars
 from worker.kernels.choice import choose_device, torch_threads
 from worker.models.context import Sight
-from worker.models.families import describe
+from worker.models.decoder import Decoder
+from worker.models.heads import count_heads, load_heads
 from worker.models.interface import Model
 from worker.models.spec import Inexpressible
-from worker.weights.pickles import as_safetensors
+from worker.sources import open_adapter, open_model, open_plainly, spec_of
 from worker.weights.reader import Weights
 
 log = logging.getLogger(__name__)
@@ -40,6 +42,7 @@ class Loaded:
     look: Callable[[Request], Sight] | None  # slow, and may run beside the engine's steps
     model_id: str
     dtype: str
+    adapters: dict[str, str]  # what each one is, by name
 
 
 class _Built(NamedTuple):
@@ -50,47 +53,59 @@ class _Built(NamedTuple):
 
 def load(checkpoint: Checkpoint, settings: WorkerSettings) -> Loaded:
     started = time.monotonic()
-    config, options = load_config(checkpoint, settings.rope_scaling, settings.rope_factor), options_of(settings)
+    whole, heads = checkpoint.whole, checkpoint.draft_heads(settings.draft_heads)
+    config, options = load_config(whole, settings.rope_scaling, settings.rope_factor), options_of(settings)
+    if heads and settings.speculate is None:
+        options = replace(options, speculate=count_heads(heads.settings("config.json")))
     context, vocabulary = max_total_tokens(config, settings.max_total_tokens), load_vocabulary(checkpoint, config)
-    weights = Weights(as_safetensors(checkpoint.fetch_weights(settings.weights_cache_override)))
-    has_own_code = checkpoint.trusts_code and needs_own_code(checkpoint)
-    if getattr(config, "quantization_config", None):
-        raise StartupError("a quantized checkpoint is not supported: use the model's 16- or 32-bit weights")
+    adapters = {name: Checkpoint.find_adapter(model_id, revision) for name, model_id, revision in settings.adapters}
+    has_own_code = checkpoint.trusts_code and needs_own_code(whole)
     try:
         if has_own_code:
             raise Inexpressible("the code that comes with it")
-        if any(name.endswith("experts.gate_up_proj") for name in weights):
-            raise Inexpressible("experts that are stored in one tensor")
-        built = _on_decoder(checkpoint.model_id, config, weights, context, options)
+        spec = spec_of(config, open_model(checkpoint, settings, unpacks=False))
     except Inexpressible as obstacle:
         log.info("Loading %s on transformers' modules, since our decoder lacks %s", checkpoint.model_id, obstacle)
-        built = _on_modules(config, weights, context, options, vocabulary, has_own_code)
+        if adapters or heads or whole.gguf:
+            raise StartupError(f"adapters, draft heads and GGUF need our decoder, which lacks {obstacle}") from obstacle
+        built = _on_modules(
+            config, open_model(checkpoint, settings, unpacks=False), context, options, vocabulary, has_own_code
+        )
+    else:
+        opened = [open_adapter(*named) for named in adapters.items()]
+        built = _on_decoder(
+            Source(checkpoint.model_id, spec, open_model(checkpoint, settings), context, adapters=opened),
+            config,
+            options,
+        )
 
     model, capacity = built.model, built.model.capacity
+    guess = _guesser(model, heads, options.speculate) if heads and options.speculate else None
     grammars = None if settings.disable_grammar_support else _grammars(vocabulary, model.vocab_size)
-    look = _looker(built.tower, checkpoint, options.threads) if built.tower else None
+    look = _looker(built.tower, whole, options.threads) if built.tower else None
     log.info(
         "Loaded in %.1f s. The KV cache holds %d tokens, and a sequence up to %d",
         time.monotonic() - started,
         capacity.num_pages * capacity.page_size,
         capacity.max_length,
     )
-    engine = Engine(model, vocabulary, share_prefixes=settings.prefix_caching and model.placement.runner == "decoder")
-    return Loaded(engine, grammars, look, checkpoint.model_id, built.precision)
+    shares = settings.prefix_caching and model.placement.runner == "decoder"
+    engine = Engine(model, vocabulary, share_prefixes=shares, adapters=adapters, guess=guess)
+    identities = {name: digest(adapter.identity()) for name, adapter in adapters.items()}
+    return Loaded(engine, grammars, look, checkpoint.model_id, built.precision, identities)
 
 
-def _on_decoder(name: str, config: Any, weights: Weights, context: int, options: Options) -> _Built:
+def _on_decoder(source: Source, config: Any, options: Options) -> _Built:
     if config.model_type not in VISION:
-        source = Source(name, describe(config), weights, context)
         return _Built(build(source, options), precision(source, options), tower=None)
 
     # transformers' models take seconds to import, so only those who need them do.
-    from worker.building.vision import describe_text, load_tower_alone, longest_span
+    from worker.building.vision import load_tower_alone, longest_span
     from worker.models.borrowed.modules import choose_dtype
 
-    source = Source(name, describe_text(config, weights), weights, context, longest_span(config, context))
+    source = source._replace(max_span=longest_span(config, source.context))
     dtype = choose_dtype(config, options.device, None if options.device.type == "cpu" else options.dtype)
-    tower = load_tower_alone(config, weights, options.device, dtype)  # first, since the cache takes what is left
+    tower = load_tower_alone(config, source.weights, options.device, dtype)  # first, since the cache takes what is left
     return _Built(build(source, options), precision(source, options), tower)
 
 
@@ -102,6 +117,17 @@ def _on_modules(
     calls = load_calls(config, weights, options, vocabulary.start_ids, has_own_code)
     tower = calls.module.model if config.model_type in VISION else None
     return _Built(build_runner(calls, context, options), str(calls.module.dtype).removeprefix("torch."), tower)
+
+
+def _guesser(model: Model, heads: Checkpoint, count: int) -> Guesser:
+    decoder = model.decoder if isinstance(model, Leader) else cast(Decoder, model)
+    guess = load_heads(heads.settings("config.json"), open_plainly(heads), decoder, count)
+
+    def from_rows(rows: list[int], tokens: list[int]) -> list[list[int]]:
+        states = decoder.final_states()[rows]
+        return guess(states, torch.tensor(tokens, device=states.device)).tolist()
+
+    return from_rows
 
 
 def _looker(module: Any, checkpoint: Checkpoint, num_threads: int) -> Callable[[Request], Sight]:
@@ -117,6 +143,7 @@ def options_of(settings: WorkerSettings) -> Options:
     settled = {
         "device": device,
         "num_shard": num_shards,
+        "speculate": settings.speculate or 0,
         "threads": settings.threads or usable_cores(),
         "kernels": "reference" if settings.disable_custom_kernels else settings.kernels,
         "cache_memory_fraction": settings.cache_share(on_cpu=device.type == "cpu"),
@@ -126,8 +153,8 @@ def options_of(settings: WorkerSettings) -> Options:
 
 
 def load_vocabulary(checkpoint: Checkpoint, config: Any) -> Vocabulary:
-    tokenizer, generation = load_tokenizer(checkpoint, config), checkpoint.settings("generation_config.json")
-    stored = checkpoint.settings("config.json")  # transformers drops an old one's settings for generation
+    tokenizer, generation = load_tokenizer(checkpoint, config), checkpoint.whole.settings("generation_config.json")
+    stored = checkpoint.whole.settings("config.json")  # transformers drops an old one's settings for generation
 
     def named(name: str) -> list[int]:
         places = (

@@ -82,7 +82,7 @@ class Body(Fields, ABC):
     """A request to generate."""
 
     model: str | None = None
-    """Looked at only if several are served. Unset, `tgi` and `dummy` mean the first"""
+    """A model or an adapter. Unset, `tgi` and `dummy` mean the first model, as any name does if it is alone"""
 
     @abstractmethod
     def image_urls(self, model: Model) -> list[str]:

@@ -60,7 +60,7 @@ class Parameters(Fields):
     """`details`, with the prompt's logprobs"""
     grammar: Format | None = None
     adapter_id: str | None = None
-    """Refused, since no adapters are served"""
+    """One of the LoRA adapters in /v1/models"""
 
     def sampling(self, settings: ApiSettings) -> Sampling:
         samples = (
@@ -105,8 +105,6 @@ class GenerateBody(Body):
 
     def _order(self, model: Model, files: ImageFiles, *, full_text: bool, in_list: bool) -> Order:
         parameters = self.parameters
-        if parameters.adapter_id is not None:
-            raise invalid("`adapter_id` is not one of the adapters served: there are none")
         prompt, images = model.encode_raw(self.inputs, files)
         rule = parameters.grammar and parameters.grammar.rule("grammar")
         if truncate := parameters.truncate:
@@ -125,6 +123,7 @@ class GenerateBody(Body):
             score_prompt=parameters.decoder_input_details,
             grammar=checked(f"start: {rule}", model, "grammar") if rule else None,
             images=images,
+            adapter=model.choose_adapter(parameters.adapter_id),
         )
         seeds = [nth_seed(request.sampling.seed, index) for index in range(max(1, parameters.best_of))]
         dialect = Native(

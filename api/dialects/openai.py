@@ -95,6 +95,7 @@ class OpenAiBody(Body):
             Request(
                 prompt=prompt.ids,
                 images=prompt.images,
+                adapter=model.adapter,
                 max_new_tokens=model.output_budget(prompt.ids, 1 if self.max_tokens == 0 else self.max_tokens, field),
                 sampling=replace(sampling, seed=nth_seed(seed, index)),
                 stop=stop,
@@ -107,7 +108,7 @@ class OpenAiBody(Body):
     def _shared_fields(self, model: Model, requests: list[Request]) -> Json:
         """Those of `OpenAi`."""
         return {
-            "model": model.id,
+            "model": model.adapter or model.id,
             "created": int(time.time()),
             "prompt_lengths": [len(request.prompt) for request in requests[:: self.n]],
             "choices_per_prompt": self.n,

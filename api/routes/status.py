@@ -74,7 +74,20 @@ async def info(service: ServiceDep, name: Annotated[str | None, Query(alias="mod
 
 @router.get("/v1/models")
 async def models(service: ServiceDep) -> Response:
-    listed = [{"id": model_id, "object": "model", "created": 0, "owned_by": model_id} for model_id in service.models]
+    offered = list(service.models.values())
+    with service.outages.tolerated():
+        offered = await service.offered()
+    listed = [
+        {
+            "id": name,
+            "object": "model",
+            "created": 0,
+            "owned_by": model.id,
+            "parent": None if name == model.id else model.id,
+        }
+        for model in offered
+        for name in (model.id, *model.adapters)
+    ]
     return JsonResponse({"object": "list", "data": listed})
 
 

@@ -1,6 +1,6 @@
 """The lines of a batch: reading them from its input file, and writing their answers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pydantic_core
@@ -30,8 +30,10 @@ class _BadLine(Exception):
     pass
 
 
-def read_lines(data: bytes, endpoint: str, max_line_bytes: int, model_ids: Sequence[str]) -> list[Line]:
-    """A line that cannot be run is kept, with its problem."""
+def read_lines(
+    data: bytes, endpoint: str, max_line_bytes: int, model_ids: Sequence[str], bases: Mapping[str, str]
+) -> list[Line]:
+    """A line that cannot be run is kept, with its problem. `bases` has each adapter's model."""
     lines: list[Line] = []
     first_uses: dict[str, int] = {}
     for number, text in numbered_lines(data):
@@ -45,7 +47,12 @@ def read_lines(data: bytes, endpoint: str, max_line_bytes: int, model_ids: Seque
                 raise _BadLine(f"its `custom_id` is also that of line {first}")
             name = _body(request, endpoint).get("model")
             lines.append(
-                Line(number, choose_model(name if isinstance(name, str) else None, model_ids), custom_id, text or "")
+                Line(
+                    number,
+                    choose_model(bases.get(name, name) if isinstance(name, str) else None, model_ids),
+                    custom_id,
+                    text or "",
+                )
             )
         except (_BadLine, ApiError) as problem:
             lines.append(Line(number, model_ids[0], custom_id, "", str(problem)))
@@ -54,10 +61,12 @@ def read_lines(data: bytes, endpoint: str, max_line_bytes: int, model_ids: Seque
     return lines
 
 
-def body_of(line: Line, endpoint: str) -> Body:
+def body_of(line: Line, endpoint: str, adapters: Sequence[str]) -> Body:
+    """`adapters` are those of the line's model."""
     try:
+        body = _body(pydantic_core.from_json(line.text), endpoint)
         return BODIES[endpoint].model_validate(
-            _body(pydantic_core.from_json(line.text), endpoint) | {"model": line.model_id}
+            body if body.get("model") in adapters else body | {"model": line.model_id}
         )
     except ValidationError as error:
         raise from_problems(error.errors()) from error

@@ -58,8 +58,9 @@ class BatchRunner:
             if file is None or len(data) != file.bytes:
                 raise batch_lines.BadFile("missing_file", "The input file was deleted before it could be read")
             limit = service.settings.payload_limit
+            bases = {name: model.id for model in await service.offered() for name in model.adapters}
             lines = await asyncio.to_thread(
-                batch_lines.read_lines, data, batch.spec.endpoint, limit, list(batch.spec.pools)
+                batch_lines.read_lines, data, batch.spec.endpoint, limit, list(batch.spec.pools), bases
             )
         except batch_lines.BadFile as error:
             fields = {"error_code": error.code, "error_message": str(error)}
@@ -100,7 +101,10 @@ class BatchRunner:
         try:
             if line.problem:
                 raise ApiError(ErrorType.VALIDATION, line.problem)
-            job, _ = await self._service.prepare(batch_lines.body_of(line, batch.spec.endpoint), Lane.BACKGROUND)
+            adapters = (await self._service.current_model(line.model_id)).adapters
+            job, _ = await self._service.prepare(
+                batch_lines.body_of(line, batch.spec.endpoint, adapters), Lane.BACKGROUND
+            )
             job_id = keys.new_job_id(self._service.pool_of(job.id).id, f"{batch.spec.secret} {line.number}")
             if await self._batches.assign(batch.id, line.number, job_id):
                 await self._service.enqueue(replace(job, id=job_id))

@@ -3,12 +3,11 @@
 import argparse
 import json
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from cli.bench.workloads import WORKLOADS
-from cli.flags import add_flags
+from cli.flags import add_flags, number
 from common.settings import WorkerSettings
 
 ENGINE_SETTINGS = (
@@ -45,7 +44,7 @@ def _url(arguments: argparse.Namespace) -> None:
 
 
 def _engine_options(parser: argparse.ArgumentParser) -> None:
-    count, option = _number(int, 1), parser.add_argument
+    count, option = number(int, 1), parser.add_argument
     option(
         "-t",
         "--tokenizer-name",
@@ -58,25 +57,25 @@ def _engine_options(parser: argparse.ArgumentParser) -> None:
     option("--random-weights", type=Path, metavar="CONFIG.json", help="Run a model of this shape, with no download")
     option("-b", "--batch-size", type=count, nargs="+", action="extend", metavar="N", help="Sequences [1 2 4 8 16 32]")
     option("-s", "--sequence-length", type=count, default=10, metavar="N", help="Tokens in a prompt [%(default)s]")
-    option("-d", "--decode-length", type=_number(int, 2), default=8, metavar="N", help="New tokens [%(default)s]")
+    option("-d", "--decode-length", type=number(int, 2), default=8, metavar="N", help="New tokens [%(default)s]")
     option("-r", "--runs", type=count, default=10, metavar="N", help="Runs of each batch size [%(default)s]")
-    option("-w", "--warmups", type=_number(int, 0), default=1, metavar="N", help="Runs before those [%(default)s]")
+    option("-w", "--warmups", type=number(int, 0), default=1, metavar="N", help="Runs before those [%(default)s]")
     add_flags(parser, WorkerSettings, only=ENGINE_SETTINGS)
 
-    share, option = _number(float, 1e-6, 1), parser.add_argument_group("Sampling").add_argument
+    share, option = number(float, 1e-6, 1), parser.add_argument_group("Sampling").add_argument
     option("--do-sample", action="store_true", help="Sample, as the next four flags also do. Unset: greedy")
-    option("--temperature", type=_number(float, 0), metavar="X", help="Divides the logits")
+    option("--temperature", type=number(float, 0), metavar="X", help="Divides the logits")
     option("--top-k", type=count, metavar="N", help="Keep this many tokens")
     option("--top-p", type=share, metavar="X", help="Keep the likeliest tokens, up to this share")
     option("--typical-p", type=share, metavar="X", help="Keep the most typical tokens, up to this share")
-    option("--repetition-penalty", type=_number(float, 1e-6), metavar="X", help="Penalize the tokens that have come")
-    option("--frequency-penalty", type=_number(float, -2, 2), metavar="X", help="Penalize them by their count")
+    option("--repetition-penalty", type=number(float, 1e-6), metavar="X", help="Penalize the tokens that have come")
+    option("--frequency-penalty", type=number(float, -2, 2), metavar="X", help="Penalize them by their count")
     option("--watermark", action="store_true", help="Watermark the text")
-    option("--top-n-tokens", type=_number(int, 0), default=0, metavar="N", help="Alternatives with each token")
+    option("--top-n-tokens", type=number(int, 0), default=0, metavar="N", help="Alternatives with each token")
 
 
 def _url_options(parser: argparse.ArgumentParser) -> None:
-    count, option = _number(int, 1), parser.add_argument
+    count, option = number(int, 1), parser.add_argument
     option(
         "urls",
         nargs="+",
@@ -86,7 +85,7 @@ def _url_options(parser: argparse.ArgumentParser) -> None:
     option("--model", metavar="ID", help="The model to ask for. Unset: the first that each server lists")
     option("--api-key", default=os.environ.get("API_KEY"), metavar="KEY", help="Sent to every server [$API_KEY]")
     option("--rounds", type=count, default=3, metavar="N", help="Runs of each load on each server [%(default)s]")
-    option("--timeout", type=_number(float, 0.001), default=300, metavar="S", help="The longest silence [%(default)s]")
+    option("--timeout", type=number(float, 0.001), default=300, metavar="S", help="The longest silence [%(default)s]")
 
     load = parser.add_argument_group("Load")
     load.add_argument(
@@ -98,7 +97,7 @@ def _url_options(parser: argparse.ArgumentParser) -> None:
     )
     option = load.add_mutually_exclusive_group().add_argument
     option("--concurrency", type=count, nargs="+", metavar="N", help="Sweep over these numbers of clients")
-    option("--rate", type=_number(float, 0.001), nargs="+", metavar="X", help="Sweep over these requests a second")
+    option("--rate", type=number(float, 0.001), nargs="+", metavar="X", help="Sweep over these requests a second")
     option = load.add_argument
     option("--requests", type=count, metavar="N", help="Requests in a run. Unset: the workload's, for each client")
     option("--new-tokens", type=count, metavar="N", help="Tokens to ask for")
@@ -106,15 +105,6 @@ def _url_options(parser: argparse.ArgumentParser) -> None:
     option = load.add_mutually_exclusive_group().add_argument
     option("--prompt-tokens", type=count, metavar="N", help="Tokens in a prompt, apart from a shared prefix")
     option("--prompt-file", type=Path, metavar="FILE", help="Send this text each time, which a server may cache")
-
-
-def _number(kind: type[float], least: float, most: float = 1e9) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not least <= kind(text) <= most:
-            raise argparse.ArgumentTypeError(f"{text} is not between {least} and {most:,.0f}")
-        return kind(text)
-
-    return number
 
 
 def _object(text: str) -> dict[str, Any]:

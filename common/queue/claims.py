@@ -1,5 +1,6 @@
 """The worker's side of the queue: claiming sequences, logging their tokens and giving them back."""
 
+import json
 import secrets
 from collections import defaultdict
 from collections.abc import Sequence
@@ -61,10 +62,11 @@ class Claims(Keyspace):
         super().__init__(redis, pool_id)
         self.worker_id = worker_id
 
-    async def announce(self, status: WorkerStatus) -> str:
-        """Returns the pool's precision. A worker with another is not listed."""
-        dtype = await self._run("announce", self.worker_id, encode(status), status.dtype, status.max_total_tokens)
-        return str(dtype.decode())
+    async def announce(self, status: WorkerStatus, adapters: dict[str, str]) -> tuple[str, dict[str, str]]:
+        """Returns the pool's precision and adapters. A worker with others is not listed."""
+        own = status.dtype, json.dumps(adapters, sort_keys=True), status.max_total_tokens
+        dtype, named = await self._run("announce", self.worker_id, encode(status), *own)
+        return dtype.decode(), json.loads(named)
 
     async def claim(self, interactive: Room, background: Room) -> tuple[list[Claim], bool]:
         """As much as there is room for, and whether more may be waiting."""

@@ -1,5 +1,6 @@
 """The API's side of a pool's queue: adding jobs, reading them and ending them."""
 
+import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -158,10 +159,10 @@ class Jobs(Keyspace):
         flat, reports = await self._run("take_metrics", api_id, term_s)
         return {key.decode(): float(amount) for key, amount in zip(flat[::2], flat[1::2], strict=True)}, bool(reports)
 
-    async def max_total_tokens(self) -> int | None:
-        """What the workers hold, or last held. None until the first has started."""
-        limit = await self.redis.hget(self.key(Key.POOL), "max_total_tokens")
-        return int(limit) if limit else None
+    async def offer(self) -> tuple[int | None, tuple[str, ...]]:
+        """The length that the workers hold and their adapters, or what they last had. None before the first."""
+        limit, adapters = await self.redis.hmget(self.key(Key.POOL), "max_total_tokens", "adapters")
+        return int(limit) if limit else None, tuple(json.loads(adapters or "{}"))
 
     async def workers(self) -> list[WorkerStatus]:
         return sorted(map(decode_worker_status, await self._run("workers")), key=lambda worker: worker.id)

@@ -101,7 +101,7 @@ def test_after_the_command_no_network_is_needed(hub, tmp_path, monkeypatch):
     command = [TOKENMILL, "download", "mill/tiny", "--huggingface-hub-cache", tmp_path / "cache"]
     result = subprocess.run(command, env=os.environ | {"HF_ENDPOINT": hub.url}, capture_output=True, text=True)
     assert f"mill/tiny@{hub.commit}: " in result.stdout, result.stderr
-    assert f"add --revision {hub.commit}" in result.stderr
+    assert f"write mill/tiny@{hub.commit}" in result.stderr
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert fetch() == hub.shards
 

@@ -10,6 +10,7 @@ from triton.backends.compiler import GPUTarget
 from worker.kernels.batch import BatchBuffers, Chunk
 from worker.kernels.cuda.backend import CudaKernels
 from worker.kernels.interface import Activation, Blocks, Heads, Linear, Norm
+from worker.weights.matrices import ROUNDINGS
 
 CPU = torch.device("cpu")
 CASES = [
@@ -35,6 +36,14 @@ def launch_all(dtype, heads, activations, centered):
         blocks = Blocks(torch.zeros(2, 3, dtype=torch.int32), most_rows)
         kernels.linear(x, Linear(x.new_ones(16, x.shape[1]), num_members=2), narrow, blocks=blocks)
     kernels.end_branch(narrow, Linear(weight[: x.shape[1]]), x, norm, x)
+    if centered:
+        kernels.rotate_and_cache(qkv, heads, None, batch, cache.to(torch.float8_e5m2))
+    elif dtype == torch.bfloat16:
+        kernels.attend(qkv, heads, batch, cache.to(torch.float8_e4m3fn), x)
+        for name, rows in ("int4", 9), ("int8", 99), ("fp8", 9):
+            kernels.linear(
+                x.new_ones(rows, 256), kernels.prepare(Linear(ROUNDINGS[name](torch.ones(8, 256)))), x.new_ones(rows, 8)
+            )
     for activation in activations:
         kernels.linear(narrow, Linear(weight, None, activation, gated=True), x)
 

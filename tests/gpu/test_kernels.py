@@ -12,6 +12,9 @@ from tests.support.kernels import REFERENCE, apply_linear, attend_in_steps, give
 from worker.kernels.cuda import attention
 from worker.kernels.cuda.backend import CudaKernels
 from worker.kernels.interface import Activation, Heads, Linear, Norm
+from worker.weights.fp8 import Fp8
+from worker.weights.quantized import Quantized
+from worker.weights.rounding import Scheme, quantize
 
 TOLERANCES = {torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 1.5e-1}
 SLOPES = 2.0 ** -torch.arange(1.0, 7.0)
@@ -103,3 +106,33 @@ def test_add_and_norm(dtype, width, centered, biased):
         kernels.end_branch(x, kernels.prepare(layer), hidden, norm, after)
         results.append(torch.stack([before, hidden, after]))
     assert_close(*results, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("kind", ["4 bits", "8 bits", "sorted", "one group", "fp8", "fp8 blocks"])
+def test_packed_weights(dtype, kind):
+    floats, codes = torch.randn(38, 111) / 9, torch.randint(16, (38, 111), dtype=torch.uint8)
+    grid = torch.rand(2, 38, 3).half() * torch.tensor([0.03, 15]).half()[:, None, None]
+    weight = {
+        "4 bits": quantize(floats, Scheme(4, 32)),
+        "8 bits": quantize(floats, Scheme(8, 48)),
+        "sorted": Quantized.from_groups(codes, *grid, 4, torch.randint(3, (111,))),
+        "one group": Quantized(codes, *grid[..., :1], 4, 111),
+        "fp8": Fp8.round(floats),
+        "fp8 blocks": Fp8(Fp8.round(floats).codes, torch.rand(38, 2) / 999, 64),
+    }[kind]
+    for rows in 3, 70:
+        layer, x = Linear(weight, torch.randn(38), Activation.SILU, gated=True), torch.randn(rows, 111)
+        assert_close(apply_linear(CudaKernels(DEVICE, dtype), layer, x), apply_linear(REFERENCE, layer, x), dtype)
+
+
+@pytest.mark.parametrize("cache_dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_a_cache_of_8_bits(cache_dtype, monkeypatch):
+    monkeypatch.setattr(attention, "WANTED_PROGRAMS", 2)
+    heads, qkv = (
+        Heads(2, 1, 24, 0.2),
+        (torch.randn(40, 96) * torch.logspace(-3, 0.5, 96)[torch.randperm(96)]).half().float(),
+    )
+    rounded = torch.cat([qkv[:, :48], qkv[:, 48:].to(cache_dtype).float()], dim=1)
+    ours = attend_in_steps(CudaKernels(DEVICE, torch.float32, cache_dtype=cache_dtype), heads, [qkv], 4, rotates=False)
+    assert_close(ours, by_definition(heads, rounded, ()), torch.float32)

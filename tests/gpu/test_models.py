@@ -28,10 +28,12 @@ def _few_splits(monkeypatch):
         monkeypatch.setattr(attention, "WANTED_PROGRAMS", 4)
 
 
-@pytest.mark.parametrize("variant", VARIANTS if ON_GPU else ["gpt2", "gemma2", "bloom", "qwen3_moe", "phi-normed-tied"])
+@pytest.mark.parametrize("variant", VARIANTS if ON_GPU else ["gpt2", "gemma2", "bloom", "qwen3_moe-partly-dense"])
 def test_logits(tmp_path, variant):
     model = build_model(save_tiny(tmp_path, **VARIANTS[variant]), cuda_graphs=[4] * ON_GPU)
-    assert worst_error(model, oracle(tmp_path), torch.randint(400, (186,)).tolist()) < 2e-4
+    if ON_GPU:
+        assert worst_error(model, oracle(tmp_path), torch.randint(400, (186,)).tolist()) < 2e-4
+    check_logits(model, tmp_path, 2e-4)
 
 
 def test_the_tokens_are_those_of_transformers(small):
@@ -81,10 +83,10 @@ def test_graphs_equal_eager_steps_and_their_padding_writes_to_no_live_page(small
 
 @pytest.mark.parametrize("dtype", ["float16", *["bfloat16"] * ON_GPU])
 def test_half_precision_with_whichever_attention_is_there(small, dtype):
-    check_half_precision(build_model(small, dtype=dtype, cuda_graphs=[2]), small, 0.4 if dtype == "bfloat16" else 0.05)
+    check_logits(build_model(small, dtype=dtype, cuda_graphs=[2]), small, 0.4 if dtype == "bfloat16" else 0.05)
 
 
-def check_half_precision(model, folder, bound):
+def check_logits(model, folder, bound):
     ids = torch.randint(400, (40,)).tolist()
     expected = oracle(folder)(torch.tensor([ids])).logits[0]
     for start, end in (0, 30), (30, 38), (38, 39), (39, 40):
@@ -105,7 +107,7 @@ def test_flash_attn_is_used_where_it_suits(small, tmp_path, caplog):
     model = build_model(small, dtype="float16", cuda_graphs=[2])
     assert ("Attention is by flash-attn" in caplog.text, model.capacity.page_size) == (True, 256)
     flash_attn.calls.clear()
-    check_half_precision(model, small, 0.05)
+    check_logits(model, small, 0.05)
     assert flash_attn.calls == ["varlen"] * 4 + ["kvcache"] * 4
 
     assert (

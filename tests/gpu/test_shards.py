@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,7 +16,7 @@ from tests.support.devices import ON_GPU
 from worker.kernels.reference import ReferenceKernels
 from worker.kernels.shard import Shard
 from worker.models.families import describe
-from worker.models.parameters import load_parameters
+from worker.models.parameters import Precision, load_parameters
 from worker.weights.reader import Weights
 
 on_gloo = pytest.mark.skipif(ON_GPU, reason="it would show nothing new, and a GPU's minutes are dear")
@@ -71,11 +70,11 @@ def test_a_shard_reads_only_its_part(small):
     weights, sizes = Weights([small / "model.safetensors"]), []
 
     def read(name, *shape, part=None):
-        tensor = weights.read(name, *shape, part=part)
+        tensor = Weights.read(weights, name, *shape, part=part)
         sizes.append((tensor.numel(), torch.Size(shape).numel()))
         return tensor
 
-    kernels = ReferenceKernels(torch.device("cpu"), torch.float32, Shard(rank=1, count=2))
-    load_parameters(describe(AutoConfig.from_pretrained(small)), SimpleNamespace(read=read), kernels, torch.float32)
+    kernels, weights.read = ReferenceKernels(torch.device("cpu"), torch.float32, Shard(rank=1, count=2)), read
+    load_parameters(describe(AutoConfig.from_pretrained(small)), weights, kernels, Precision(torch.float32))
     assert all(taken <= 0.51 * whole for taken, whole in sizes if whole > 60)
     assert len(sizes) == 21

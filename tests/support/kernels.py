@@ -34,7 +34,7 @@ def attend_in_steps(kernels, heads, sequences, seed, spans=(), rotates=True):
     """Feeds each sequence's `qkv` in random chunks, in random company, over a cache full of NaN."""
     chance, width = random.Random(seed), -(-max(map(len, sequences)) // kernels.page_size)
     pages = chance.sample(range(width * len(sequences)), width * len(sequences))
-    cache = given(kernels, torch.full((len(pages), *kernels.page_shape(heads)), torch.nan))
+    cache = torch.full((len(pages), *kernels.page_shape(heads)), torch.nan).to(kernels.device, kernels.cache_dtype)
     angles = torch.outer(torch.arange(400.0), torch.linspace(1, 0.01, heads.size // 2))
     table = torch.stack([angles.cos(), angles.sin()], dim=1).to(kernels.device)
     heads = heads.to(kernels.device)

@@ -34,7 +34,7 @@ DAMAGE = {
     "tokenizer": lambda f: [path.unlink() for path in f.glob("tokenizer*")],
     "model type abacus.*upgrade": lambda f: edit_json(f / "config.json", model_type="abacus"),
     "a vit model does not generate text": lambda f: edit_json(f / "config.json", model_type="vit"),
-    "quantized": lambda f: edit_json(f / "config.json", quantization_config={"quant_method": "gptq"}),
+    "no bits or group size": lambda f: edit_json(f / "config.json", quantization_config={"quant_method": "gptq"}),
 }
 
 

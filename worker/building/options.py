@@ -18,6 +18,7 @@ class Options:
     kernels: str | None = None
     dtype: str | None = None
     quantize: str | None = None
+    kv_cache_dtype: str | None = None
     speculate: int = 0
     max_total_tokens: int | None = None
     max_batch_prefill_tokens: int | None = None

@@ -20,14 +20,24 @@ from worker.weights.reader import Weights
 
 PAGE_SIZE = 16
 OVERHEAD = 4  # padding may double a cache, and changing a batch copies it
+BITSANDBYTES: dict[str, dict[str, Any]] = {
+    "bitsandbytes": {"load_in_8bit": True},
+    "bitsandbytes-nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
+    "bitsandbytes-fp4": {"load_in_4bit": True, "bnb_4bit_quant_type": "fp4"},
+}
 
 log = logging.getLogger(__name__)
 
 
 def load_calls(config: Any, weights: Weights, options: Options, start_ids: Sequence[int], trusts_code: bool) -> Causal:
     vision = VISION.get(config.model_type)
-    if options.num_shard > 1 or options.quantize:
-        flag = "--num-shard" if options.num_shard > 1 else f"--quantize {options.quantize}"
+    by_library = BITSANDBYTES.get(options.quantize or "")
+    ours: dict[str, object] = {
+        "--num-shard": options.num_shard > 1,
+        f"--quantize {options.quantize}": options.quantize and not by_library,
+    }
+    ours["--kv-cache-dtype"] = options.kv_cache_dtype
+    for flag in filter(ours.get, ours):
         raise StartupError(f"{flag} needs our decoder, which this model does not fit: leave it out")
     if vision and (vision.span or vision.has_grid):
         raise StartupError(f"the images of a {config.model_type} model need our decoder, which its text does not fit")
@@ -36,7 +46,7 @@ def load_calls(config: Any, weights: Weights, options: Options, start_ids: Seque
     torch.set_num_threads(options.threads)
     auto = AutoModelForImageTextToText if vision else AutoModelForSeq2SeqLM if start_ids else AutoModelForCausalLM
     dtype = choose_dtype(config, options.device, options.dtype)
-    module = load_module(auto, config, weights, options.device, dtype, trusts_code=trusts_code)
+    module = load_module(auto, config, weights, options.device, dtype, trusts_code=trusts_code, quantization=by_library)
     if start_ids:
         return EncoderDecoder(module, start_ids)
     return Crossing(module) if vision and vision.crosses else Causal(module)

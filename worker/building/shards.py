@@ -32,12 +32,12 @@ class Leader:
         self.runs_ahead = decoder.runs_ahead
         self.placement = decoder.placement
         self.progress = decoder.progress
-        self._decoder = decoder
+        self.decoder = decoder
         self._crew = crew
 
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
         try:
-            return self._decoder.forward(
+            return self.decoder.forward(
                 self.kernels.shard.broadcast([chunk._replace(context=None) for chunk in chunks])
             )
         except RuntimeError as error:

@@ -36,6 +36,7 @@ def longest_span(config: Any, context: int) -> int:
 
 def load_tower_alone(config: Any, weights: Weights, device: torch.device, dtype: torch.dtype) -> Any:
     config, prefix = copy.deepcopy(config), _text_prefix(weights)
+    vars(config).pop("quantization_config", None)  # quantizers leave a tower as floats
     config.text_config.update({"num_hidden_layers": 0, "vocab_size": 1, "pad_token_id": None})
 
     def is_wanted(name: str) -> bool:

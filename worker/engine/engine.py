@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -33,6 +33,7 @@ NOT_FINITE = Failure("the model's logits are not finite; if it runs in float16, 
 NO_MEMORY = Failure("the worker has too little memory for this sequence, even alone")
 
 Outcome = tuple[str, Token | Failure]  # with its sequence's id
+Guesser = Callable[[list[int], list[int]], list[list[int]]]  # drafts, from rows of the last logits and their tokens
 _Picks = dict[Live, list[Choice | Failure]]
 
 
@@ -56,7 +57,17 @@ class _Ready(NamedTuple):
 class Engine:
     """Not thread-safe: one call at a time."""
 
-    def __init__(self, model: Model, vocabulary: Vocabulary, *, share_prefixes: bool = True) -> None:
+    def __init__(
+        self,
+        model: Model,
+        vocabulary: Vocabulary,
+        *,
+        share_prefixes: bool = True,
+        adapters: Iterable[str] = (),
+        guess: Guesser | None = None,
+    ) -> None:
+        self._adapters = {name: number for number, name in enumerate([None, *adapters])}
+        self._guess = guess
         self.scheduler = Scheduler(model.capacity, share_prefixes=share_prefixes)
         self.model = model
         self.vocabulary = vocabulary
@@ -88,11 +99,13 @@ class Engine:
         ids = [*request.prompt, *(token_id for token_id, _ in request.sampling.logit_bias)]
         if not request.prompt or min(ids) < 0 or max(ids) >= self.model.vocab_size:
             return Failure("the prompt is empty, or a token is outside the model's vocabulary")
+        if request.adapter not in self._adapters:
+            return Failure("this worker does not have the adapter")
         if request.score_prompt and sight and sight.spans:
             return Failure("a prompt whose tokens attend both ways has no logprobs")
         # The request may have been checked against a larger worker, or before there was any.
         request = replace(request, max_new_tokens=min(request.max_new_tokens, limit - len(request.prompt)))
-        sequence = Sequence(id_, list(request.prompt), priority)
+        sequence = Sequence(id_, list(request.prompt), priority, self._adapters[request.adapter])
         self._live[id_] = Live(sequence, request, generated, self.vocabulary, constraint, sight, capacity)
         self.scheduler.add(sequence)
         return None
@@ -155,8 +168,11 @@ class Engine:
             if not live.sequence.num_pending:
                 drafts = list(chunk.tokens[work.num_tokens :])
                 ready.append(_Ready(live, end - 1 - len(drafts), drafts))
+        last_rows: dict[Live, int] = {}
         while ready:
+            last_rows |= {due.live: due.row for due in ready}
             ready = self._choose(ready, flight.logits, picks)
+        self._ask_heads({live: row for live, row in last_rows.items() if live.sequence.id in self._live})
         self.scheduler.step_limit += 1
         self.last_step = flight.report._replace(forward_s=time.perf_counter() - flight.launched_at)
 
@@ -184,6 +200,13 @@ class Engine:
                 self.scheduler.record(Work(live.sequence, 1))
                 again.append(_Ready(live, row + 1, drafts[1:]))
         return again
+
+    def _ask_heads(self, rows: dict[Live, int]) -> None:
+        """Not if the next step will be too full for drafts."""
+        if self._guess and 0 < len(rows) < self.model.capacity.max_drafting_step:
+            tokens = [live.sequence.tokens[-1] for live in rows]
+            for live, guesses in zip(rows, self._guess(list(rows.values()), tokens), strict=True):
+                live.guesses = guesses
 
     def _fail(self, live: Live, failure: Failure, picks: _Picks) -> None:
         picks.setdefault(live, []).append(failure)

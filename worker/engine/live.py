@@ -54,7 +54,10 @@ class Live:
         self._capacity = capacity
         self._start_ids = vocabulary.start_ids
         self._drafter = Drafter(sequence.tokens) if capacity.max_drafts else None
+        self.guesses: list[int] = []  # by draft heads, of the tokens after the last
         self._context = Context(sequence.tokens, len(request.prompt), sequence.state, sight)
+        if request.adapter:
+            sequence.salt(0, b"adapter " + request.adapter.encode())
         if sight:
             sequence.spans = sight.spans
             for position, salt in sight.salts:
@@ -69,14 +72,21 @@ class Live:
     def propose(self) -> list[int]:
         if not self._drafter or self.sequence.num_pending > 1:
             return []
-        return self._drafter.propose(min(self._capacity.max_drafts, self.num_left - 1))
+        most = min(self._capacity.max_drafts, self.num_left - 1)
+        return max(self._drafter.propose(most), self.guesses[:most], key=len)
 
     def chunk(self, num_tokens: int, drafts: list[int]) -> Chunk:
         sequence, start = self.sequence, self.sequence.num_computed
         num_logits = int(num_tokens == sequence.num_pending) if sequence.num_scored is None else num_tokens
         tokens = sequence.tokens[start : start + num_tokens] + drafts
         chunk = Chunk(
-            tokens, start, sequence.pages, num_logits + len(drafts), length=len(sequence.tokens), context=self._context
+            tokens,
+            start,
+            sequence.pages,
+            num_logits + len(drafts),
+            length=len(sequence.tokens),
+            adapter=sequence.adapter,
+            context=self._context,
         )
         return self._context.sight.add_to(chunk) if self._context.sight else chunk
 
@@ -102,6 +112,7 @@ class Live:
     def advance(self, token_id: int) -> bool:
         """Says whether more is wanted, as far as can be told without the token's text."""
         self.sequence.tokens.append(token_id)
+        self.guesses = []
         if self._constraint:
             self._constraint.push(token_id)
         if self._drafter:

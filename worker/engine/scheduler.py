@@ -52,7 +52,7 @@ class Scheduler:
         (self.running if sequence.pages else self.waiting).sort(key=_PRIORITY)
 
     def plan(self) -> list[Work]:
-        """Decodes first, then chunks of prompts up to the budget."""
+        """Decodes first, then chunks of prompts up to the budget. Within each, those with one adapter are together."""
         self._grow()
         self._admit()
         plan: list[Work] = []
@@ -72,7 +72,7 @@ class Scheduler:
                     left = max(0, left - count)
             if priority is Priority.ALONE:
                 break
-        return sorted(plan, key=lambda work: work.sequence.num_pending > 1)
+        return sorted(plan, key=lambda work: (work.sequence.num_pending > 1, work.sequence.adapter))
 
     def make_room_for_drafts(self, plan: list[Work], offers: list[int]) -> list[int]:
         """How many of the drafts on offer for each work are run. They get only what nothing else wants."""

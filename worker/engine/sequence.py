@@ -19,6 +19,7 @@ class Sequence:
     id: str
     tokens: list[int]  # the prompt, and what has been generated
     priority: Priority = Priority.INTERACTIVE
+    adapter: int = 0
     pages: list[int] = field(default_factory=list)
     num_computed: int = 0  # tokens whose keys and values are in `pages`
     num_cached: int | None = None  # tokens found in the prefix cache at its first admission

@@ -23,6 +23,7 @@ class Chunk(NamedTuple):
     length: int = 0  # of its sequence so far, if that goes on past it
     inserts: Sequence[tuple[int, Tensor]] = ()  # from these of its tokens on, these embeddings stand for them
     places: Tensor | None = None  # [tokens, 3] time, row and column, which rotary may take in place of positions
+    adapter: int = 0  # counted from 1
     context: Any = None  # for a model that needs to know more of the sequence
 
     @property

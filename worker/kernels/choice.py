@@ -31,9 +31,14 @@ def choose_kernels(
     num_threads: int,
     graph_sizes: Sequence[int],
     shard: Shard,
+    cache_dtype: torch.dtype | None = None,
 ) -> Kernels:
     """`dtype` is that of the weights."""
     torch.set_num_threads(num_threads)
+    if cache_dtype:
+        if (name or device.type) != "cuda":
+            raise StartupError("--kv-cache-dtype needs the cuda kernels: leave it out")
+        name = "cuda"
     if (name or device.type) == "cpu":
         if device.type != "cpu":
             raise StartupError(f"the cpu kernels do not run on {device}: leave out --kernels, or add --device cpu")
@@ -48,8 +53,8 @@ def choose_kernels(
             from worker.kernels.cuda import flash
             from worker.kernels.cuda.backend import CudaKernels
 
-            use_flash = bool(shard.least(flash.is_usable(heads, device, dtype)))
-            return CudaKernels(device, dtype, shard, graph_sizes, use_flash)
+            use_flash = not cache_dtype and bool(shard.least(flash.is_usable(heads, device, dtype)))
+            return CudaKernels(device, dtype, shard, graph_sizes, use_flash, cache_dtype)
         problem = f"the cuda kernels cannot run on {device}, since {obstacle or 'they cannot on another shard'}"
         if name:
             raise StartupError(problem)

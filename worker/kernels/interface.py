@@ -29,11 +29,12 @@ class Linear:
     A gated layer stacks its gate's rows on its up projection's, and gives `activation(gate) * up`.
     """
 
-    weight: Any  # a Tensor or Quantized, [outputs, inputs], until `Kernels.prepare` lays it out its own way
+    weight: Any  # a Matrix, until `Kernels.prepare` lays it out its own way
     bias: Tensor | None = None
     activation: Activation = Activation.NONE
     gated: bool = False
     num_members: int = 1  # layers of one shape that are stacked in `weight`, as experts are. They have no bias
+    row_bias: Tensor | None = None  # [tokens, outputs] a further bias, as adapters give. `prepare` is not shown it
 
 
 class Blocks(NamedTuple):
@@ -85,11 +86,17 @@ class Kernels(ABC):
     def __init__(self, device: torch.device, dtype: torch.dtype, shard: Shard = WHOLE) -> None:
         self.device = device
         self.dtype = dtype
+        self.cache_dtype = dtype
         self.shard = shard
 
     def call(self, function: Callable[[], object]) -> None:
         """For what is too rare or too light to have a kernel: torch's operations, which never wait for the device."""
         function()
+
+    def product(self, x: Tensor, layer: Linear, width: int) -> Tensor:
+        """Apply a layer at once, outside any forward pass."""
+        self.linear(x.contiguous(), layer, out := x.new_empty(len(x), width))
+        return out
 
     def reduce(self, x: Tensor) -> None:
         """Sum over the shards."""

@@ -10,6 +10,8 @@ from torch.nn import functional
 
 from worker.kernels.batch import Batch
 from worker.kernels.interface import Activation, Blocks, Heads, Kernels, Linear, Norm
+from worker.weights.bnb import FourBit
+from worker.weights.matrices import as_floats
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.NONE: lambda x: x,
@@ -30,8 +32,11 @@ class ReferenceKernels(Kernels):
 
     def prepare(self, layer: Linear) -> Linear:
         bias = None if layer.bias is None else layer.bias.to(self.device, self.dtype, copy=True)
-        weight = layer.weight if isinstance(layer.weight, Tensor) else layer.weight.dequantize()
-        return replace(layer, weight=weight.to(self.device, self.dtype, copy=True).contiguous(), bias=bias)
+        if isinstance(layer.weight, FourBit):
+            return replace(layer, weight=layer.weight.to(self.device), bias=bias)
+        return replace(
+            layer, weight=as_floats(layer.weight).to(self.device, self.dtype, copy=True).contiguous(), bias=bias
+        )
 
     def page_shape(self, heads: Heads) -> tuple[int, ...]:
         return self.page_size, 2, heads.num_kv, heads.size
@@ -53,11 +58,7 @@ class ReferenceKernels(Kernels):
 
     def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False, blocks: Blocks | None = None) -> None:
         self._num_launches += 1
-        members, activate = layer.weight.chunk(layer.num_members), ACTIVATIONS[layer.activation]
-        for member, first, count in blocks.table.tolist() if blocks else [(0, 0, len(x))]:
-            y = functional.linear(x[first : first + count], members[member], layer.bias)
-            gate, *up = y.chunk(1 + layer.gated, dim=1)
-            _write(activate(gate) * up[0] if up else activate(y), out[first : first + count], add)
+        linear_in_torch(x, layer, out, add, blocks)
 
     def rotate_and_cache(self, qkv: Tensor, heads: Heads, rotary: Tensor | None, batch: Batch, cache: Tensor) -> None:
         by_head = qkv.unflatten(1, (-1, heads.size))
@@ -86,6 +87,18 @@ class ReferenceKernels(Kernels):
             own = queries[rows].unflatten(0, (len(chunks), -1)).transpose(1, 2)
             attended = _attention(own, keys, values, heads, positions - places, places <= reaches)
             out[rows], end = attended.transpose(1, 2).flatten(2).flatten(0, 1), rows.stop
+
+
+def linear_in_torch(x: Tensor, layer: Linear, out: Tensor, add: bool, blocks: Blocks | None) -> None:
+    """All kernels do bitsandbytes' layers this way."""
+    weight, activate, size = layer.weight, ACTIVATIONS[layer.activation], layer.weight.shape[0] // layer.num_members
+    for member, first, count in blocks.table.tolist() if blocks else [(0, 0, len(x))]:
+        if count:
+            rows, own = slice(first, first + count), slice(member * size, (member + 1) * size)
+            y = weight.rows(own).multiply(x[rows]) if isinstance(weight, FourBit) else x[rows] @ weight[own].T
+            y = y if layer.bias is None else y + layer.bias
+            gate, *up = (y if layer.row_bias is None else y + layer.row_bias[rows]).chunk(1 + layer.gated, dim=1)
+            _write(activate(gate) * up[0] if up else activate(gate), out[rows], add)
 
 
 def _attention(

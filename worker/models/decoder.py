@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from worker.kernels.batch import Batch, BatchBuffers, Chunk
 from worker.kernels.interface import Kernels, Linear, Norm
 from worker.kernels.memory import reserve
+from worker.models.adapters import Adaptation
 from worker.models.experts import Mixture
 from worker.models.interface import Capacity, Placement
 from worker.models.parameters import Layer, Parameters
@@ -47,11 +48,16 @@ class Decoder:
         self._logits = buffer(capacity.max_logits, split.table_rows)
         # One page more than sequences can have, for padding to write to.
         self.padding = Chunk([0], start=0, pages=[capacity.num_pages])
-        self._caches = [buffer(capacity.num_pages + 1, *kernels.page_shape(heads)) for _ in parameters.layers]
+        cache_shape = capacity.num_pages + 1, *kernels.page_shape(heads)
+        self._caches = [reserve(cache_shape, kernels.cache_dtype, kernels.device) for _ in parameters.layers]
         self._batches = BatchBuffers(max_tokens, capacity.max_sequences, max_pages, kernels.device)
         self._rotations = {kind: Rotation(kind, heads.size, max_tokens, kernels.device) for kind in set(spec.rotaries)}
         if experts := spec.experts:
             self._mixture = Mixture(experts, size, len(split.share(experts.size)), max_tokens, kernels)
+        low_ranks = [low_rank for layer in parameters.layers for low_rank in layer.low_ranks.values()]
+        self._adaptation = Adaptation(low_ranks, kernels, capacity) if low_ranks else None
+        # The kernels know a recorded pass by its function.
+        self._variant = cache(lambda *variant: partial(self._forward, *variant))
         self._norm_shares = [shares.to(kernels.device) for shares in split.norm_shares]
 
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
@@ -62,8 +68,8 @@ class Decoder:
         self._batch = batch = self._batches.fill(self._in_own_table(chunks) if shard.count > 1 else chunks)
         for rotation in self._rotations.values():
             rotation.fill(batch)
-        has_inserts = any(chunk.inserts for chunk in chunks)
-        self.kernels.run(self._forward_with_inserts if has_inserts else self._forward, batch)
+        num_blocks = self._adaptation.fill(chunks) if self._adaptation else 0
+        self.kernels.run(self._variant(any(chunk.inserts for chunk in chunks), num_blocks), batch)
 
         logits = self._logits[:num_logits]
         if shard.count > 1:
@@ -73,6 +79,15 @@ class Decoder:
             logits.mul_(self.spec.logit_scale)
         return logits.div_(cap).tanh_().mul_(cap) if (cap := self.spec.logit_softcap) else logits
 
+    def final_states(self) -> Tensor:
+        """What the head was given in the last pass, a row for each of its logits."""
+        num_tokens, num_logits = self._batch.shape
+        return self._activations[int(num_logits == num_tokens)][:num_logits]
+
+    def residual(self) -> Tensor:
+        """Before the final norm, of a last pass that wanted every token's logits."""
+        return self._activations[0][: self._batch.shape[0]]
+
     def _in_own_table(self, chunks: Sequence[Chunk]) -> list[Chunk]:
         own, other = self._split.vocabularies[self.kernels.shard.rank], self._split.table_rows - 1
         return [
@@ -80,19 +95,22 @@ class Decoder:
             for chunk in chunks
         ]
 
-    def _forward_with_inserts(self, batch: Batch) -> None:
-        self._forward(batch, has_inserts=True)
-
-    def _forward(self, batch: Batch, has_inserts: bool = False) -> None:
+    def _forward(self, has_inserts: bool, num_adapted_blocks: int, batch: Batch) -> None:
         ops, spec, parameters, layers = self.kernels, self.spec, self.parameters, self.parameters.layers
         num_tokens, num_logits = batch.shape
         hidden, normed, qkv, attended, inner = (buffer[:num_tokens] for buffer in self._activations)
+
+        def adapted(x: Tensor, layer: Layer, role: str) -> tuple[Tensor, Linear]:
+            linear: Linear = getattr(layer, role)
+            if self._adaptation and num_adapted_blocks and (low_rank := layer.low_ranks.get(role)):
+                linear = self._adaptation.apply(x, linear, low_rank, num_adapted_blocks, len(x) < num_tokens)
+            return x, linear
 
         self._embed(batch, hidden, has_inserts)
         first_norm, *next_norms = *(layer.attention_norm for layer in layers), parameters.final_norm
         x = self._norm(hidden, first_norm, normed)
         for index, (layer, next_norm) in enumerate(zip(layers, next_norms, strict=True)):
-            ops.linear(x, layer.qkv, qkv)
+            ops.linear(*adapted(x, layer, "qkv"), qkv)
             self._attend(index, qkv, batch, attended)
             if layer is layers[-1] and num_logits < num_tokens:  # the cache is complete, and the rest is for logits
                 if not num_logits:
@@ -100,9 +118,9 @@ class Decoder:
                 hidden, attended = self._select(batch, hidden, normed), self._select(batch, attended, qkv)
                 normed, inner = self._activations[0][:num_logits], inner[:num_logits]
             if spec.parallel:
-                ops.linear(self._norm(hidden, layer.mlp_norm, normed), layer.mlp_in, inner)
+                ops.linear(*adapted(self._norm(hidden, layer.mlp_norm, normed), layer, "mlp_in"), inner)
             x = self._end_branch(
-                attended, layer.attention_out, layer.after_attention_norm, hidden, layer.mlp_norm, normed
+                *adapted(attended, layer, "attention_out"), layer.after_attention_norm, hidden, layer.mlp_norm, normed
             )
 
             if layer.router:
@@ -110,8 +128,8 @@ class Decoder:
                 x = self._join(normed, layer.after_mlp_norm, hidden, next_norm)
                 continue
             if not spec.parallel:
-                ops.linear(x, layer.mlp_in, inner)
-            x = self._end_branch(inner, layer.mlp_out, layer.after_mlp_norm, hidden, next_norm, normed)
+                ops.linear(*adapted(x, layer, "mlp_in"), inner)
+            x = self._end_branch(*adapted(inner, layer, "mlp_out"), layer.after_mlp_norm, hidden, next_norm, normed)
 
         ops.linear(x, parameters.head, self._logits[:num_logits])
 
@@ -134,15 +152,15 @@ class Decoder:
                 rows[first : first + len(embeddings)] = embeddings
 
     def _attend(self, index: int, qkv: Tensor, batch: Batch, out: Tensor) -> None:
-        ops, spec, cache = self.kernels, self.spec, self._caches[index]
+        ops, spec, pages = self.kernels, self.spec, self._caches[index]
         heads = replace(self._heads, window=spec.windows[index]) if spec.windows else self._heads
         if spec.qkv_limit:
             ops.call(partial(qkv.clamp_, -spec.qkv_limit, spec.qkv_limit))
         if spec.qk_norm:
             self._norm_queries_and_keys(qkv.split(heads.widths, dim=1)[:2], self.parameters.layers[index])
         rotary = self._rotations[spec.rotaries[index]].table[: len(qkv)] if spec.rotaries else None
-        ops.rotate_and_cache(qkv, heads, rotary, batch, cache)
-        ops.attend(qkv, heads, batch, cache, out)
+        ops.rotate_and_cache(qkv, heads, rotary, batch, pages)
+        ops.attend(qkv, heads, batch, pages, out)
 
     def _norm_queries_and_keys(self, parts: Sequence[Tensor], layer: Layer) -> None:
         ops = self.kernels
@@ -186,4 +204,6 @@ class Decoder:
 
 def page_bytes(spec: Spec, kernels: Kernels) -> int:
     """The memory that one page takes over all layers."""
-    return spec.num_layers * math.prod(kernels.page_shape(Split(spec, kernels.shard).heads)) * kernels.dtype.itemsize
+    return (
+        spec.num_layers * math.prod(kernels.page_shape(Split(spec, kernels.shard).heads)) * kernels.cache_dtype.itemsize
+    )

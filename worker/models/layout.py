@@ -11,7 +11,7 @@ from torch import Tensor
 
 from worker.models.spec import Spec
 from worker.models.split import Split
-from worker.weights.reader import Part
+from worker.weights.matrices import Part
 
 
 class Piece(NamedTuple):

@@ -1,6 +1,8 @@
 """The decoder's weights, read from a checkpoint and handed to the kernels."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,13 +10,14 @@ from torch.nn.functional import pad
 from tqdm import trange
 
 from worker.kernels.interface import Kernels, Linear, Norm
+from worker.models.adapters import LowRank, load_low_ranks
 from worker.models.layout import Layout, Piece
 from worker.models.spec import Bias, NormKind, QkNorm, Spec
 from worker.models.split import Split
-from worker.weights.quantized import SCHEMES, Scheme, quantize
-from worker.weights.reader import Part, Weights
-
-HEAD_SCHEME = SCHEMES["int8"]  # at 4 bits, the head would cost more quality than any layer
+from worker.weights.fp8 import Fp8
+from worker.weights.lora import Adapter
+from worker.weights.matrices import ROUNDINGS, Matrix, Part, stack
+from worker.weights.reader import Weights
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Layer:
     mlp_in: Linear
     mlp_out: Linear
     after_mlp_norm: Norm | None
+    low_ranks: dict[str, LowRank] = field(default_factory=dict)  # what adapters add, by projection
 
     @property
     def linears(self) -> list[Linear]:
@@ -45,32 +49,25 @@ class Parameters:
     head: Linear
 
 
+class Precision(NamedTuple):
+    dtype: torch.dtype
+    layers: str | None = None  # how their floats are rounded: one of `ROUNDINGS`
+    head: str | None = None
+
+
 def stored_dtype(spec: Spec, weights: Weights) -> torch.dtype:
     name = f"{_embedding_name(spec, weights)}.weight"
     return weights.read(name, spec.vocab_size, spec.hidden_size, part=Part(torch.arange(1))).dtype
 
 
 def load_parameters(
-    spec: Spec, weights: Weights, kernels: Kernels, dtype: torch.dtype, scheme: Scheme | None = None
+    spec: Spec, weights: Weights, kernels: Kernels, precision: Precision, adapters: Sequence[Adapter] = ()
 ) -> Parameters:
     """The part that belongs to the kernels' shard."""
-    loader, names = _Loader(spec, Layout(spec, Split(spec, kernels.shard)), weights, kernels, dtype, scheme), spec.names
-    embedding_name, head_bias = _embedding_name(spec, weights), f"{names.head}.bias" * (Bias.HEAD in spec.biases)
-    is_tied = spec.tied_head and not _has_other_head(spec, weights, embedding_name)
-    embedding = head = loader.tokens(embedding_name)
-    if scheme or head_bias or not is_tied:
-        head = loader.tokens(embedding_name if is_tied else names.head, head_bias, scheme and HEAD_SCHEME)
-    numbers = trange(
-        spec.num_layers, desc="Loading", unit="layer", leave=False, disable=bool(kernels.shard.rank) or None
-    )
-    return Parameters(
-        embedding=embedding,
-        position_embedding=loader.positions(names.position_embedding) if names.position_embedding else None,
-        embedding_norm=loader.norm(names.embedding_norm) if names.embedding_norm else None,
-        layers=[loader.layer(index) for index in numbers],
-        final_norm=loader.norm(names.final_norm),
-        head=head,
-    )
+    loader, quiet = Loader(spec, weights, kernels, precision), bool(kernels.shard.rank) or None
+    low_ranks, outside = load_low_ranks(adapters, loader.layout, kernels), loader.without_layers()
+    numbers = trange(spec.num_layers, desc="Loading", unit="layer", leave=False, disable=quiet)
+    return replace(outside, layers=[replace(loader.layer(index), low_ranks=low_ranks[index]) for index in numbers])
 
 
 def _has_other_head(spec: Spec, weights: Weights, embedding_name: str) -> bool:
@@ -86,14 +83,26 @@ def _embedding_name(spec: Spec, weights: Weights) -> str:
     return names.head if under_head else names.embedding
 
 
-@dataclass(frozen=True)
-class _Loader:
-    spec: Spec
-    layout: Layout
-    weights: Weights
-    kernels: Kernels
-    dtype: torch.dtype
-    scheme: Scheme | None
+class Loader:
+    def __init__(self, spec: Spec, weights: Weights, kernels: Kernels, precision: Precision) -> None:
+        self.spec = spec
+        self.layout = Layout(spec, Split(spec, kernels.shard))
+        self.weights = weights
+        self.kernels = kernels
+        self.precision = precision
+
+    def without_layers(self) -> Parameters:
+        spec, names, name = self.spec, self.spec.names, _embedding_name(self.spec, self.weights)
+        embedding, is_tied = self._embedding(name), spec.tied_head and not _has_other_head(spec, self.weights, name)
+        is_shared = is_tied and not self.precision.head and Bias.HEAD not in spec.biases
+        return Parameters(
+            embedding=embedding,
+            position_embedding=self._positions(names.position_embedding) if names.position_embedding else None,
+            embedding_norm=self.norm(names.embedding_norm) if names.embedding_norm else None,
+            layers=[],
+            final_norm=self.norm(names.final_norm),
+            head=embedding if is_shared else self._head(name if is_tied else names.head),
+        )
 
     def layer(self, index: int) -> Layer:
         spec, names, pieces, experts = (
@@ -106,10 +115,15 @@ class _Loader:
         def norm(name: str | None) -> Norm | None:
             return self.norm(self.layout.name(index, name)) if name else None
 
-        def linear(role: str, bias: Bias, **changes: object) -> Linear:
-            return self._prepare(replace(self._stack(pieces[role], bias in spec.biases), **changes), self.scheme)  # type: ignore[arg-type]
+        def linear(role: str, bias: Bias, **changes: Any) -> Linear:
+            return self._prepare(
+                replace(self._stack(pieces[role], bias in spec.biases), **changes), self.precision.layers
+            )
 
-        router, num_members = self.layout.name(index, f"{names.router}.weight"), experts.count if experts else 1
+        num_members = experts.count if experts else 1
+        router = Piece(
+            self.layout.name(index, names.router), num_members, spec.hidden_size, Part(torch.arange(num_members))
+        )
         return Layer(
             attention_norm=norm(names.attention_norm),
             qkv=linear("qkv", Bias.QKV),
@@ -117,7 +131,7 @@ class _Loader:
             attention_out=linear("attention_out", Bias.ATTENTION_OUT),
             after_attention_norm=norm(names.after_attention_norm),
             mlp_norm=norm(names.mlp_norm),
-            router=self._prepare(Linear(self.weights.read(router, num_members, spec.hidden_size))) if experts else None,
+            router=self._prepare(self._stack([router], biased=False)) if experts else None,
             mlp_in=linear(
                 "mlp_in", Bias.MLP, activation=spec.activation, gated=spec.gated_mlp, num_members=num_members
             ),
@@ -125,15 +139,27 @@ class _Loader:
             after_mlp_norm=norm(names.after_mlp_norm),
         )
 
-    def tokens(self, name: str, bias_name: str = "", scheme: Scheme | None = None) -> Linear:
+    def _embedding(self, name: str) -> Linear:
         spec, split = self.spec, self.layout.split
         own = split.vocabularies[self.kernels.shard.rank]
-        part, missing = Part(torch.arange(own.start, own.stop)), split.table_rows - len(own)
-        weight = self.weights.read(f"{name}.weight", spec.vocab_size, spec.hidden_size, part=part)
-        bias = pad(self.weights.read(bias_name, spec.vocab_size, part=part), (0, missing)) if bias_name else None
-        return self._prepare(Linear(pad(weight, (0, 0, 0, missing)) if missing else weight, bias), scheme)
+        weight = self.weights.read(f"{name}.weight", spec.vocab_size, spec.hidden_size, part=Part(torch.tensor(own)))
+        return self._prepare(
+            Linear(pad(weight, (0, 0, 0, extra)) if (extra := split.table_rows - len(own)) else weight)
+        )
 
-    def positions(self, name: str) -> Linear:
+    def _head(self, name: str) -> Linear:
+        spec, split = self.spec, self.layout.split
+        own = split.vocabularies[self.kernels.shard.rank]
+        part = Part((own.start + torch.arange(split.table_rows)).clamp(max=own[-1]))  # the extra logits are dropped
+        bias = (
+            self.weights.read(f"{spec.names.head}.bias", spec.vocab_size, part=part)
+            if Bias.HEAD in spec.biases
+            else None
+        )
+        weight = self.weights.matrix(name, spec.vocab_size, spec.hidden_size, part)
+        return self._prepare(Linear(weight, bias), self.precision.head)
+
+    def _positions(self, name: str) -> Linear:
         spec, offset = self.spec, self.spec.names.position_offset
         table = self.weights.read(f"{name}.weight", offset + spec.max_positions, spec.hidden_size)
         return self._prepare(Linear(table[offset:]))
@@ -159,20 +185,18 @@ class _Loader:
         return self.norm(name, (size,), rows % size, len(rows) // size)
 
     def _stack(self, pieces: list[Piece], biased: bool) -> Linear:
-        weights = [self._matrix(piece) for piece in pieces]
-        weight = torch.cat(weights) if len(weights) > 1 else weights[0]
+        weight = stack([self.weights.matrix(*piece, transposed=self.spec.names.transposed) for piece in pieces])
         by_columns = pieces[0].part.dim == 1
         if not biased or (by_columns and self.kernels.shard.rank):  # the shards' results are summed, so one adds it
             return Linear(weight)
         parts = [(f"{name}.bias", size, None if by_columns else part) for name, size, _, part in pieces]
         return Linear(weight, torch.cat([self.weights.read(name, size, part=part) for name, size, part in parts]))
 
-    def _matrix(self, piece: Piece) -> Tensor:
-        name, outputs, inputs, part = piece
-        if self.spec.names.transposed:
-            return self.weights.read(f"{name}.weight", inputs, outputs, part=part._replace(dim=1 - part.dim)).T
-        return self.weights.read(f"{name}.weight", outputs, inputs, part=part)
-
-    def _prepare(self, layer: Linear, scheme: Scheme | None = None) -> Linear:
-        weight = layer.weight.to(self.dtype)
-        return self.kernels.prepare(replace(layer, weight=quantize(weight, scheme) if scheme else weight))
+    def _prepare(self, layer: Linear, rounding: str | None = None) -> Linear:
+        weight: Matrix = layer.weight
+        if isinstance(weight, Tensor):
+            weight = weight.to(self.kernels.device, self.precision.dtype)
+            weight = ROUNDINGS[rounding](weight) if rounding else weight
+        if isinstance(weight, Fp8) and self.kernels.name != "cuda":  # the others would widen it to 32 bits
+            weight = weight.dequantize().to(self.precision.dtype)
+        return self.kernels.prepare(replace(layer, weight=weight))

@@ -1,65 +1,42 @@
-"""Converts pickled weights to safetensors, once. A pickle's code is never run, and its folder never written to."""
+"""Converts pickled weights to safetensors, once. A pickle's code is never run."""
 
-import hashlib
 import logging
-import os
 import pickle
-import tempfile
 import zipfile
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
-from filelock import FileLock
-from huggingface_hub import constants
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
 from common.checkpoint import reading
-from common.errors import StartupError, first_line
+from common.derived import derived
+from common.errors import StartupError
 from worker.weights.reader import Weights
+
+NAME = "model.safetensors"
 
 log = logging.getLogger(__name__)
 
 
 def as_safetensors(files: Sequence[Path]) -> list[Path]:
-    return [file if file.suffix == ".safetensors" else _converted(file) for file in files]
+    return [derived(file, partial(_convert, file)) / NAME if file.suffix in (".bin", ".pt") else file for file in files]
 
 
-def _converted(source: Path) -> Path:
-    status = source.stat()
-    version = hashlib.sha256(f"{source.resolve()} {status.st_size} {status.st_mtime_ns}".encode()).hexdigest()[:16]
-    name = f"{source.stem.removeprefix('pytorch_')}-{version}.safetensors"
-    folders = Path(constants.HF_ASSETS_CACHE, "tokenmill"), Path(tempfile.gettempdir(), f"tokenmill-{os.getuid()}")
-    for folder in folders:
-        try:
-            if not (folder / name).exists():
-                folder.mkdir(parents=True, exist_ok=True)
-                with FileLock(folder / f"{name}.lock"):
-                    if not (folder / name).exists():
-                        _convert(source, folder / name)
-            return folder / name
-        except (OSError, SafetensorError) as error:
-            log.warning("Converted weights cannot be kept in %s (%s)", folder, first_line(error))
-    raise StartupError(f"{source} must be converted, and there is nowhere to write: set HF_HOME to a folder with room")
-
-
-def _convert(source: Path, target: Path) -> None:
-    log.info("Converting %s to %s", source, target)
-    tensors, unfinished = _unpickle(source), target.with_suffix(".unfinished")
-    kept, aliases = _once_each(tensors)
+def _convert(source: Path, folder: Path) -> None:
+    log.info("Converting %s to safetensors, in %s", source, folder.parent)
+    kept, aliases = _once_each(tensors := _unpickle(source))
     try:
-        save_file(kept, unfinished, metadata=aliases | {"format": "pt"})
-        written = Weights([unfinished])
-        for name, tensor in tensors.items():
-            if not torch.equal(_bytes(written.read_any(name)), _bytes(tensor)):
-                raise StartupError(f"tensor {name} of {source} changed as it was converted: check the disk")
-        with unfinished.open("rb") as file:
-            os.fsync(file.fileno())
-        unfinished.replace(target)
-    finally:
-        unfinished.unlink(missing_ok=True)
+        save_file(kept, folder / NAME, metadata=aliases | {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+    written = Weights([folder / NAME])
+    for name, tensor in tensors.items():
+        if not torch.equal(_bytes(written.read_any(name)), _bytes(tensor)):
+            raise StartupError(f"tensor {name} of {source} changed as it was converted: check the disk")
 
 
 def _unpickle(source: Path) -> dict[str, Tensor]:

@@ -1,24 +1,13 @@
-"""The one layout of integer weights, and rounding into it."""
+"""The one layout of integer weights."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torch.linalg import vecdot
 
-SMALLEST_SCALE = 2.0**-24  # float16's
-SAMPLE_ROWS = 1024
-CHUNK_WEIGHTS = 2**18  # rounded at a time, so that the temporaries stay in the cache
-
-
-class Scheme(NamedTuple):
-    bits: int
-    group_size: int
-    refits: bool  # worth its time only where the steps are coarse
-
-
-SCHEMES = {"int8": Scheme(8, 128, refits=False), "int4": Scheme(4, 64, refits=True)}
+LEAST_GROUP = 16
 
 
 @dataclass(frozen=True)
@@ -28,78 +17,73 @@ class Quantized:
     A group's size is a multiple of 16, or that of the row. The last group may be short.
     """
 
-    codes: Tensor  # [outputs, inputs], uint8, each below `2**bits`
+    codes: Tensor  # [outputs, columns], uint8, each below `2**bits`
     scales: Tensor  # [outputs, groups]
     zeros: Tensor  # like `scales`; they need not be whole numbers
     bits: int
     group_size: int
     order: Tensor | None = None  # the input that each column multiplies, if that is not its own number
-    column_scales: Tensor | None = None  # [inputs], float32: one more factor for each column
+    column_scales: Tensor | None = None  # [columns], float32: one more factor. It is 0 for a column that only pads
+
+    @classmethod
+    def from_groups(cls, codes: Tensor, scales: Tensor, zeros: Tensor, bits: int, groups: Tensor) -> "Quantized":
+        """`groups` has each input's. They may come in any order, and be of any sizes."""
+        used, counts = groups.unique(return_counts=True)
+        order, column_scales = groups.argsort(stable=True), None
+        size = math.gcd(*counts[:-1].tolist()) or len(groups)
+        if len(used) > 1 and size % LEAST_GROUP:  # as in a shard's part of a layer whose columns were sorted
+            size, padded = LEAST_GROUP, counts + -counts % LEAST_GROUP
+            places = torch.arange(len(groups)) + ((padded - counts).cumsum(0) - (padded - counts)).repeat_interleave(
+                counts
+            )
+            column_scales = torch.zeros(int(padded.sum())).index_fill_(0, places, 1.0)
+            order = order.new_zeros(len(column_scales)).index_copy_(0, places, order)
+        firsts = groups[order[::size]]
+        scales, zeros = scales[:, firsts], zeros[:, firsts].to(scales.dtype)
+        if torch.equal(order, torch.arange(len(groups))):
+            return cls(codes, scales, zeros, bits, size)
+        return cls(codes[:, order], scales, zeros, bits, size, order, column_scales)
+
+    @classmethod
+    def stack(cls, parts: Sequence["Quantized"]) -> "Quantized | None":
+        """None if they do not take their inputs alike."""
+        first = parts[0]
+        if not all(_same(part.order, first.order) and _same(part.column_scales, first.column_scales) for part in parts):
+            return None
+        width = first.codes.shape[1]
+        size = math.gcd(*(part.group_size for part in parts if part.group_size < width)) or width
+        grids = [(part, torch.arange(0, width, size) // part.group_size) for part in parts]
+        return replace(
+            first,
+            codes=torch.cat([part.codes for part in parts]),
+            scales=torch.cat([part.scales[:, groups] for part, groups in grids]),
+            zeros=torch.cat([part.zeros[:, groups] for part, groups in grids]),
+            bits=max(part.bits for part in parts),
+            group_size=size,
+        )
 
     @property
-    def shape(self) -> torch.Size:
-        return self.codes.shape
+    def shape(self) -> tuple[int, int]:
+        return len(self.codes), self.codes.shape[1] if self.order is None else int(self.order.max()) + 1
+
+    def rows(self, indices: Tensor) -> "Quantized":
+        return replace(self, codes=self.codes[indices], scales=self.scales[indices], zeros=self.zeros[indices])
+
+    def columns(self, own: range) -> "Quantized":
+        """Of weights as a checkpoint has them, whose columns are not scaled."""
+        inputs = torch.arange(self.codes.shape[1]) if self.order is None else self.order
+        if self.column_scales is not None:
+            inputs = inputs.where(self.column_scales > 0, len(inputs))
+        columns = inputs.argsort()[own.start : own.stop]
+        return self.from_groups(self.codes[:, columns], self.scales, self.zeros, self.bits, columns // self.group_size)
 
     def dequantize(self) -> Tensor:
         groups = torch.arange(self.codes.shape[1], device=self.codes.device) // self.group_size
         weight = (self.codes - self.zeros.float()[:, groups]) * self.scales.float()[:, groups]
         if self.column_scales is not None:
             weight *= self.column_scales
-        return weight if self.order is None else weight[:, self.order.argsort()]
+        return weight if self.order is None else weight.new_zeros(self.shape).index_add_(1, self.order, weight)
 
 
-def quantize(weight: Tensor, scheme: Scheme) -> Quantized:
-    """Round to the nearest of evenly spaced values in each group. It needs no calibration text."""
-    (num_outputs, num_inputs), top = weight.shape, 2**scheme.bits - 1
-    codes = weight.new_empty(weight.shape, dtype=torch.uint8)
-    scales, zeros = weight.new_empty(2, num_outputs, -(-num_inputs // scheme.group_size), dtype=torch.float16)
-    column_scales, chunk_rows = _column_sizes(weight), max(1, CHUNK_WEIGHTS // num_inputs)
-    for first in range(0, num_outputs, chunk_rows):
-        rows = slice(first, first + chunk_rows)
-        groups = _grouped(weight[rows] / column_scales, scheme.group_size)
-        scale, zero = _span(groups, top)
-        if scheme.refits:
-            scale, zero = _refit(groups, _round(groups, scale, zero, top), scale, zero)
-        codes[rows] = _round(groups, scale, zero, top).flatten(1)[:, :num_inputs]
-        scales[rows], zeros[rows] = scale[..., 0], zero[..., 0]
-    return Quantized(codes, scales, zeros, scheme.bits, scheme.group_size, column_scales=column_scales)
-
-
-def _column_sizes(weight: Tensor) -> Tensor:
-    """Some columns are large in every row. Divided by their size, they no longer coarsen their neighbours' steps."""
-    squares = weight[:: -(-len(weight) // SAMPLE_ROWS)].float().square()
-    shares = (squares / squares.mean(dim=1, keepdim=True)).nan_to_num(1.0)
-    return shares.mean(dim=0).sqrt().clamp(min=0.05)
-
-
-def _grouped(weight: Tensor, group_size: int) -> Tensor:
-    """A short last group is filled up with its last weight, which leaves its range alone."""
-    if missing := -weight.shape[1] % group_size:
-        weight = torch.cat([weight, weight[:, -1:].expand(-1, missing)], dim=1)
-    return weight.reshape(len(weight), -1, group_size)
-
-
-def _span(groups: Tensor, top: int) -> tuple[Tensor, Tensor]:
-    """Scale and zero, already rounded as they will be stored. The range includes 0, so `zero` is at most `top`."""
-    low, high = groups.amin(dim=2, keepdim=True).clamp_(max=0), groups.amax(dim=2, keepdim=True).clamp_(min=0)
-    scale = ((high - low) / top + SMALLEST_SCALE).half().float()
-    return scale, (-low / scale).half().float()
-
-
-def _refit(groups: Tensor, codes: Tensor, scale: Tensor, zero: Tensor) -> tuple[Tensor, Tensor]:
-    """The line through codes and weights with the least error. Where the codes are all alike, the old one."""
-    # Large weights matter more than their share of the squared error.
-    shares = (groups / scale).square_()
-    shares += shares.mean(dim=2, keepdim=True)
-    total = shares.sum(dim=2, keepdim=True)
-    mean_code, mean_weight = (vecdot(shares, values)[..., None] / total for values in (codes, groups))
-    spread = codes - mean_code
-    shares *= spread
-    slope = (vecdot(shares, groups) / vecdot(shares, spread))[..., None].half().float()
-    crossing = (mean_code - mean_weight / slope).half().float()
-    is_sound = (slope > scale / 2) & slope.isfinite()
-    return slope.where(is_sound, scale), crossing.where(is_sound, zero)
-
-
-def _round(groups: Tensor, scale: Tensor, zero: Tensor, top: int) -> Tensor:
-    return torch.addcdiv(zero, groups, scale).round_().clamp_(0, top)
+def _same(a: Tensor | None, b: Tensor | None) -> bool:
+    return a is b or (a is not None and b is not None and torch.equal(a, b))

@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from worker.weights.reader import Part, Weights
+from worker.weights.matrices import Part
+from worker.weights.reader import Weights
 
 NUM_VALUES = 1_000_003  # drawing is slower than copying, so these are repeated
 

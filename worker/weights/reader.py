@@ -3,32 +3,32 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, Protocol, cast
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from common.errors import StartupError, first_line
+from worker.weights.matrices import Matrix, Part
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16
 
 
-class Part(NamedTuple):
-    """Some of a tensor's rows or columns, in this order."""
+class Format(Protocol):
+    """A way in which checkpoints store quantized layers."""
 
-    indices: Tensor
-    dim: int = 0
+    @property
+    def name(self) -> str: ...
 
-    def take(self, tensor: Tensor) -> Tensor:
-        first, count = int(self.indices[0]), len(self.indices)
-        if torch.equal(self.indices, torch.arange(first, first + count)):
-            return tensor.narrow(self.dim, first, count)
-        return tensor.index_select(self.dim, self.indices.to(tensor.device))
+    def read(self, weights: "Weights", name: str, num_outputs: int, num_inputs: int) -> Matrix | None:
+        """None if this layer was left as floats."""
 
 
 class Weights:
     """A checkpoint's tensors, read one at a time."""
+
+    format: Format | None = None
 
     def __init__(self, files: Sequence[Path]) -> None:
         self._places: dict[str, tuple[Path, str]] = {}
@@ -49,9 +49,28 @@ class Weights:
         """Floats. `shape` is that of the whole tensor, also if only a part is read."""
         stored = self.read_any(name)
         if stored.dtype not in DTYPES:
-            raise StartupError(f"tensor {name} is {stored.dtype}: use a checkpoint with 16- or 32-bit floats")
+            raise StartupError(
+                f"tensor {name} is {stored.dtype}: that is neither floats nor a quantized format that we read"
+            )
         check_shape(name, stored.shape, shape)
         return part.take(stored) if part else stored
+
+    def matrix(self, name: str, num_outputs: int, num_inputs: int, part: Part, *, transposed: bool = False) -> Matrix:
+        """Part of a layer's weight. If `transposed`, its floats are stored as `[inputs, outputs]`."""
+        if self.format and (packed := self.format.read(self, name, num_outputs, num_inputs)) is not None:
+            return part.of(packed)
+        if transposed:
+            return self.read(f"{name}.weight", num_inputs, num_outputs, part=part._replace(dim=1 - part.dim)).T
+        return self.read(f"{name}.weight", num_outputs, num_inputs, part=part)
+
+    def shaped(self, name: str, *shape: int) -> Tensor:
+        """Of any type."""
+        check_shape(name, (stored := self.read_any(name)).shape, shape)
+        return stored
+
+    def stored_name(self, name: str) -> str:
+        """A model that was saved without its head has no `model.` or `transformer.` before its names."""
+        return name if name in self._places else name.partition(".")[2]
 
     def read_any(self, name: str) -> Tensor:
         """Its file is mapped for it alone. So only what is touched takes memory, and only while the tensor lives."""
@@ -61,8 +80,7 @@ class Weights:
             return cast(Tensor, tensors.get_tensor(place[1]))
 
     def _place(self, name: str) -> tuple[Path, str] | None:
-        """A model that was saved without its head has no `model.` or `transformer.` before its names."""
-        return self._places.get(name) or self._places.get(name.partition(".")[2])
+        return self._places.get(self.stored_name(name))
 
 
 def missing_tensor(name: str) -> StartupError:

@@ -1,20 +1,22 @@
 -- Lists a worker for the length of a lease, and forgets those that are gone.
--- Arguments: worker, its status, its precision and its limit on a sequence's length.
--- Returns the pool's precision. If that is another, the worker is not listed.
+-- Arguments: worker, its status, its precision, its adapters and its limit on a sequence's length.
+-- Returns the pool's precision and adapters. If those are others, the worker is not listed.
 
-local worker, status, dtype, limit = unpack(ARGV)
-local pool_dtype, pool_limit, limiter = unpack(redis.call('HMGET', KEY.POOL, 'dtype', 'max_total_tokens', 'limiter'))
+local worker, status, dtype, adapters, limit = unpack(ARGV)
+local pool_dtype, pool_adapters, pool_limit, limiter =
+  unpack(redis.call('HMGET', KEY.POOL, 'dtype', 'adapters', 'max_total_tokens', 'limiter'))
 
 redis.call('ZREMRANGEBYSCORE', KEY.WORKERS, '-inf', NOW_MS)
-if pool_dtype and pool_dtype ~= dtype and redis.call('ZCARD', KEY.WORKERS) > 0 then
-  return pool_dtype
+if pool_dtype and (pool_dtype ~= dtype or pool_adapters ~= adapters) and redis.call('ZCARD', KEY.WORKERS) > 0 then
+  return {pool_dtype, pool_adapters}
 end
 redis.call('SET', KEY.WORKER .. worker, status, 'PX', LEASE_MS)
 redis.call('ZADD', KEY.WORKERS, NOW_MS + LEASE_MS, worker)
 
 -- Any worker may get any sequence, so the pool's limit is that of its smallest live one.
-if not limiter or tonumber(limit) < tonumber(pool_limit) or not redis.call('ZSCORE', KEY.WORKERS, limiter) then
-  redis.call('HSET', KEY.POOL, 'dtype', dtype, 'max_total_tokens', limit, 'limiter', worker)
+local is_new = pool_dtype ~= dtype or pool_adapters ~= adapters
+if is_new or tonumber(limit) < tonumber(pool_limit) or not redis.call('ZSCORE', KEY.WORKERS, limiter) then
+  redis.call('HSET', KEY.POOL, 'dtype', dtype, 'adapters', adapters, 'max_total_tokens', limit, 'limiter', worker)
 end
 pulse()
 
@@ -27,4 +29,4 @@ for _, lane in ipairs(LANES) do
     end
   end
 end
-return dtype
+return {dtype, adapters}

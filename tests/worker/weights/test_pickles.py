@@ -35,7 +35,7 @@ def test_a_pickle_with_tied_tensors_is_converted_once_and_its_folder_left_alone(
     assert run_all(load_engine(folder), request) == expected
     assert (converted.stat().st_mtime_ns, sorted(folder.iterdir())) == (written_at, before)
     assert "lm_head.weight" in tensors.keys() - load_file(converted).keys()
-    assert {path.suffix for path in assets.iterdir()} <= {".safetensors", ".lock"}
+    assert [path for path in assets.iterdir() if path.suffix != ".lock"] == [converted.parent]
 
 
 def test_views_wrappers_and_nan_survive(tmp_path):

@@ -7,7 +7,7 @@ import torch
 from tests.support.checkpoints import oracle, save_tiny
 from tests.support.engines import load_engine
 from worker.kernels.batch import Chunk
-from worker.weights.quantized import SCHEMES, quantize
+from worker.weights.rounding import SCHEMES, quantize
 
 
 @pytest.mark.parametrize("scheme", SCHEMES.values())

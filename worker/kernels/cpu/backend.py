@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -16,7 +16,11 @@ from worker.kernels.cpu.team import Team
 from worker.kernels.cpu.tiles import WIDE_PANELS
 from worker.kernels.interface import Blocks, Heads, Kernels, Linear, Norm
 from worker.kernels.memory import Arena, reserve
+from worker.kernels.reference import ReferenceKernels, linear_in_torch
 from worker.kernels.shard import WHOLE, Shard
+from worker.weights.bnb import FourBit
+from worker.weights.matrices import as_floats
+from worker.weights.quantized import Quantized
 
 MAX_PROGRAMS = 256
 UNUSED = torch.empty(0)  # stands for a tensor that the kernel is told not to read
@@ -43,21 +47,33 @@ class CpuKernels(Kernels):
         return self._team.progress()
 
     def prepare(self, layer: Linear) -> Linear:
+        if isinstance(layer.weight, FourBit):
+            return ReferenceKernels(self.device, self.dtype).prepare(layer)
         bias = torch.zeros(layer.weight.shape[0]) if layer.bias is None else layer.bias.float()
         layer = replace(layer, bias=linear.to_panels(bias[:, None], layer).contiguous())
-        if isinstance(layer.weight, Tensor):
-            return replace(layer, weight=self._arena.copy(linear.to_panels(layer.weight, layer)))
+        if not isinstance(layer.weight, Quantized):
+            return replace(layer, weight=self._arena.copy(linear.to_panels(as_floats(layer.weight), layer)))
         return replace(layer, weight=integer.pack(layer.weight, layer, self._arena.copy))
 
     def page_shape(self, heads: Heads) -> tuple[int, ...]:
         return heads.num_kv, 2, _padded(heads.size) * self.page_size
 
     def run(self, forward: Callable[[Batch], None], batch: Batch) -> None:
-        recording = self._recordings(forward, batch.shape)
-        if not recording:
-            self._recording = [self._begin_program()]
-            forward(batch)
-            recording += filter(None, self._recording)  # but for empty programs
+        if not (recording := self._recordings(forward, batch.shape)):
+            recording += self._record(partial(forward, batch))
+        self._replay(recording)
+
+    def product(self, x: Tensor, layer: Linear, width: int) -> Tensor:
+        x, out = x.contiguous(), x.new_empty(len(x), width)
+        self._replay(self._record(partial(self.linear, x, layer, out)))
+        return out
+
+    def _record(self, operations: Callable[[], None]) -> list[Part]:
+        self._recording = [self._begin_program()]
+        operations()
+        return [*filter(None, self._recording)]  # but for empty programs
+
+    def _replay(self, recording: list[Part]) -> None:
         for part in recording:
             if isinstance(part, Program):
                 self._team.run(part)
@@ -87,11 +103,16 @@ class CpuKernels(Kernels):
 
     def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False, blocks: Blocks | None = None) -> None:
         weight, (table, most_rows) = layer.weight, blocks or (UNUSED.int(), len(x))
+        if isinstance(weight, FourBit):
+            self.call(partial(linear_in_torch, x, layer, out, add, blocks))
+            return
         assert layer.bias is not None
         is_wide = most_rows <= (WIDE_ROWS if isinstance(weight, Tensor) else integer.WIDE_ROWS)
         sizes, num_panels = (len(x), x.shape[1], out.shape[1], 1 + layer.gated), WIDE_PANELS if is_wide else 1
-        members = table, len(table), layer.bias.shape[1]
-        arguments = linear.LinearArgs(x, weight, layer.bias, out, *sizes, layer.activation, add, num_panels, *members)
+        options = int(layer.activation), int(add), num_panels
+        row_bias = UNUSED if layer.row_bias is None else layer.row_bias
+        members = table, len(table), layer.bias.shape[1], row_bias, int(layer.row_bias is not None)
+        arguments = linear.LinearArgs._make((x, weight, layer.bias, out, *sizes, *options, *members))
         if isinstance(weight, Tensor):
             self._program.add(linear.linear, arguments, arguments.num_tasks)
         else:
@@ -101,13 +122,15 @@ class CpuKernels(Kernels):
             self._program.add(integer.linear, integers, arguments.num_tasks)
 
     def _round(self, x: Tensor, weight: integer.Packed) -> rounding.Rounded:
-        num_rows, width = x.shape
+        num_rows, width = len(x), len(weight.column_scales)
         num_pairs = _padded(width) // 2
         stride = _padded(num_pairs + 1 + weight.num_groups)
         workspace = self._workspace(1 << (num_rows * stride).bit_length())
         rounded = rounding.Rounded(Rows(workspace, stride), num_pairs, weight.group_size)
         order = UNUSED.int() if weight.order is None else weight.order
-        arguments = rounding.RoundArgs(Rows(x, width), order, weight.order is not None, weight.column_scales, rounded)
+        arguments = rounding.RoundArgs(
+            Rows(x, x.shape[1]), order, weight.order is not None, weight.column_scales, width, rounded
+        )
         self._program.add(rounding.round_inputs, arguments, num_rows)
         return rounded
 

@@ -50,13 +50,15 @@ def pack(weight: Quantized, layer: Linear, place: Callable[[Tensor], Tensor]) ->
     group_size = MAX_GROUP if weight.group_size >= num_inputs else math.gcd(weight.group_size, MAX_GROUP)
     assert group_size % LANES == 0
     groups = torch.arange(0, num_inputs, group_size) // weight.group_size
-    grid = to_panels(torch.stack([weight.scales, weight.zeros], dim=2)[:, groups].flatten(1), layer)
+    grid = to_panels(
+        torch.stack([weight.scales, weight.zeros.to(weight.scales.dtype)], dim=2)[:, groups].flatten(1), layer
+    )
 
     fields = pad(weight.codes, (0, -num_inputs % LANES)).unflatten(1, (-1, per_word, 2))
     words = fields[:, :, 0].short()
     for index in range(1, per_word):
         words |= fields[:, :, index].short() << index * weight.bits
-    lines = to_panels(words.view(torch.int32)[..., 0], layer).contiguous()
+    lines = to_panels(words.contiguous().view(torch.int32)[..., 0], layer).contiguous()
     codes = lines.view(torch.uint8 if weight.bits == 8 else torch.int8)
     order = None if weight.order is None else weight.order.int()
     column_scales = torch.ones(num_inputs) if weight.column_scales is None else weight.column_scales

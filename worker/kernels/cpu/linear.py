@@ -43,6 +43,8 @@ class LinearArgs(NamedTuple):
     blocks: Pointer
     num_blocks: int  # 0 if the rows are simply cut into blocks
     member_panels: int
+    row_bias: Pointer
+    has_row_bias: int
 
     @property
     def num_tasks(self) -> int:
@@ -101,9 +103,12 @@ def finish_block(op: LinearArgs, block: Block, sums: Pointer) -> None:
         bias, num_columns = op.bias + panel * op.num_parts * LANES, op.num_outputs - panel * LANES
         for row in range(block.num_rows):
             at = row * gate.stride + column * LANES
-            y = activate(load(gate.first + at) + load(bias), op.activation)
+            own = op.row_bias + (block.first_row + row) * op.num_parts * op.num_outputs + panel * LANES
+            y = load(gate.first + at) + load(bias)
+            y = activate(y + load_some(own, num_columns) if op.has_row_bias else y, op.activation)
             if op.num_parts == 2:
-                y = y * (load(up.first + at) + load(bias + LANES))
+                factor = load(up.first + at) + load(bias + LANES)
+                y = y * (factor + load_some(own + op.num_outputs, num_columns) if op.has_row_bias else factor)
             out = op.out + (block.first_row + row) * op.num_outputs + panel * LANES
             if op.add:
                 y = y + load_some(out, num_columns)

@@ -39,13 +39,14 @@ class RoundArgs(NamedTuple):
     order: Pointer
     permutes: int
     column_scales: Pointer
+    width: int  # more than that of `x`, if some columns only pad
     out: Rounded
 
 
 def round_inputs(arguments: Pointer, row: int) -> None:
     op: RoundArgs = arguments[0]
-    width, out = op.x.stride, op.out
-    source, pairs = op.x.first + row * width, out.rows.first + row * out.rows.stride
+    width, out = op.width, op.out
+    source, pairs = op.x.first + row * op.x.stride, out.rows.first + row * out.rows.stride
     x = scratch(2 * out.num_pairs)
     if op.permutes:
         for k in range(width):

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from worker.kernels.batch import Batch
+from worker.kernels.cuda.bytes import as_bytes, widen
 from worker.kernels.interface import Heads
 
 PAGE_SIZE = 32
@@ -25,12 +26,13 @@ def attend(qkv: Tensor, heads: Heads, batch: Batch, cache: Tensor, out: Tensor) 
     group, width = heads.num_query // heads.num_kv, max(MIN_TILE, triton.next_power_of_2(heads.size))
     tile_keys = max(MIN_TILE, min(64, 2**14 // (width * qkv.itemsize)))  # to fit in any GPU's shared memory
     least_rows, num_decodes = max(MIN_TILE, triton.next_power_of_2(group)), batch.num_decodes
+    cache, exponent_bits = as_bytes(cache)
 
     def launch(sequences: range, num_parts: int, tile_rows: int, out: Tensor, logs: Tensor | None) -> None:
         _attend[num_parts, len(sequences), heads.num_kv](
             *(qkv, cache, batch.page_table, batch.token_starts, batch.lengths, batch.reaches, heads.slopes, out, logs),
             *(sequences.start, batch.page_table.shape[1], heads.scale, heads.window, heads.softcap),
-            *(heads.num_kv, group, heads.size, cache.shape[1], tile_rows, tile_keys, width),
+            *(heads.num_kv, group, heads.size, cache.shape[1], exponent_bits, tile_rows, tile_keys, width),
             num_stages=2,
         )
 
@@ -67,6 +69,7 @@ def _attend(
     group: tl.constexpr,
     size: tl.constexpr,
     page_size: tl.constexpr,
+    exponent_bits: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_keys: tl.constexpr,
     width: tl.constexpr,
@@ -100,7 +103,9 @@ def _attend(
         page = tl.load(page_table + sequence * table_width + place // page_size, place < end, 0).to(tl.int64)
         slot = cache + ((page * page_size + place % page_size) * 2 * num_kv + kv_head)[:, None] * size + lane
         written = (place < end)[:, None] & (lane < size)  # the rest is stale, and could be NaN
-        keys, values = tl.load(slot, written, 0.0), tl.load(slot + num_kv * size, written, 0.0)
+        keys, values = tl.load(slot, written, 0), tl.load(slot + num_kv * size, written, 0)
+        if exponent_bits:
+            keys, values = widen(keys, exponent_bits).to(queries.dtype), widen(values, exponent_bits).to(queries.dtype)
 
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
         distance = (first_position + row // group)[:, None] - place[None, :]

@@ -1,7 +1,8 @@
-"""The `cuda` kernels. Weights and pages are laid out as for `reference`, which also does the lookups."""
+"""The `cuda` kernels. Float weights and pages are laid out as for `reference`, which also does the lookups."""
 
 import atexit
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,8 +11,11 @@ from worker.kernels.batch import Batch
 from worker.kernels.cuda import attention, flash, fused, matmul
 from worker.kernels.cuda.graphs import Graphs
 from worker.kernels.interface import Activation, Blocks, Heads, Linear, Norm
-from worker.kernels.reference import ReferenceKernels
+from worker.kernels.reference import ReferenceKernels, linear_in_torch
 from worker.kernels.shard import WHOLE, Shard
+from worker.weights.bnb import FourBit
+from worker.weights.fp8 import Fp8
+from worker.weights.quantized import Quantized
 
 
 class CudaKernels(ReferenceKernels):
@@ -24,14 +28,22 @@ class CudaKernels(ReferenceKernels):
         shard: Shard = WHOLE,
         graph_sizes: Sequence[int] = (),
         use_flash: bool = False,
+        cache_dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(device, dtype, shard)
         self.page_size = flash.PAGE_SIZE if use_flash else attention.PAGE_SIZE
+        self.cache_dtype = cache_dtype or dtype
         self.graph_sizes = graph_sizes
         self._graphs = Graphs(graph_sizes, device)
         self._use_flash = use_flash
         if shard.count > 1:  # NCCL does not shut down while a graph holds one of its sums
             atexit.register(self._graphs.clear)
+
+    def prepare(self, layer: Linear) -> Linear:
+        if not isinstance(layer.weight, Quantized | Fp8):
+            return super().prepare(layer)
+        bias = None if layer.bias is None else layer.bias.to(self.device, self.dtype, copy=True)
+        return replace(layer, weight=matmul.pack(layer.weight, self.device, self.dtype), bias=bias)
 
     def run(self, forward: Callable[[Batch], None], batch: Batch) -> None:
         self._num_launches += 1
@@ -44,14 +56,21 @@ class CudaKernels(ReferenceKernels):
 
     def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False, blocks: Blocks | None = None) -> None:
         self._num_launches += 1
+        if isinstance(layer.weight, FourBit):
+            linear_in_torch(x, layer, out, add, blocks)
+            return
         result = torch.empty_like(out) if add else out
         product = x.new_empty(len(x), 2 * out.shape[1]) if layer.gated else result
-        if blocks:
-            matmul.multiply(x, layer, blocks, product)
+        if blocks or not isinstance(layer.weight, Tensor):
+            matmul.multiply(x, layer.weight, blocks, product)
+            if layer.bias is not None:
+                product += layer.bias
         elif layer.bias is None:
             torch.mm(x, layer.weight.T, out=product)
         else:
             torch.addmm(layer.bias, x, layer.weight.T, out=product)
+        if layer.row_bias is not None:
+            product += layer.row_bias
         if layer.gated or layer.activation is not Activation.NONE:
             fused.activate(product, layer.activation, layer.gated, result)
         if add:

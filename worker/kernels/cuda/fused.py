@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from worker.kernels.batch import Batch
+from worker.kernels.cuda.bytes import as_bytes, narrow
 from worker.kernels.interface import Activation, Heads, Norm
 
 TILE_COLUMNS, TILE_HEADS = 1024, 8
@@ -82,9 +83,10 @@ def _activate(
 
 
 def rotate_and_cache(qkv: Tensor, heads: Heads, rotary: Tensor | None, batch: Batch, cache: Tensor) -> None:
+    cache, exponent_bits = as_bytes(cache)
     _rotate_and_cache[len(qkv), triton.cdiv(heads.num_query + 2 * heads.num_kv, TILE_HEADS)](
         *(qkv, rotary, cache, batch.positions, batch.owners, batch.page_table, batch.page_table.shape[1]),
-        *(heads.num_query, heads.num_kv, heads.size, cache.shape[1]),
+        *(heads.num_query, heads.num_kv, heads.size, cache.shape[1], exponent_bits),
         *(TILE_HEADS, triton.next_power_of_2(triton.cdiv(heads.size, 2))),
     )
 
@@ -102,6 +104,7 @@ def _rotate_and_cache(
     num_kv: tl.constexpr,
     size: tl.constexpr,
     page_size: tl.constexpr,
+    exponent_bits: tl.constexpr,
     tile_heads: tl.constexpr,
     width: tl.constexpr,
 ) -> None:
@@ -125,5 +128,7 @@ def _rotate_and_cache(
 
     page = tl.load(page_table + tl.load(owners + token) * table_width + position // page_size).to(tl.int64)
     slot = cache + ((page * page_size + position % page_size) * 2 * num_kv + head - num_query) * size + lane
+    if exponent_bits:
+        low, high = narrow(low, exponent_bits), narrow(high, exponent_bits)
     tl.store(slot, low, in_low & (head >= num_query))
     tl.store(slot + half, high, in_high & (head >= num_query))

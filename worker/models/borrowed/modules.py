@@ -11,6 +11,7 @@ from torch import Tensor
 
 from common.checkpoint import reading
 from common.errors import StartupError
+from worker.weights.bnb import library
 from worker.weights.reader import Weights, check_shape, missing_tensor
 
 OVERFLOWING = "t5", "mt5", "umt5", "longt5", "switch_transformers"  # trained in bfloat16, past float16's range
@@ -48,6 +49,7 @@ def load_module(
     dtype: torch.dtype,
     *,
     trusts_code: bool = False,
+    quantization: dict[str, Any] | None = None,
     is_wanted: Callable[[str], bool] = bool,
 ) -> Any:
     """`is_wanted` is asked about names as the checkpoint has them, and as the module has."""
@@ -59,9 +61,16 @@ def load_module(
         with torch.device("meta"):
             outline = auto.from_config(config, trust_remote_code=trusts_code)
         tensors = {name: _Unread(weights, name) for name in weights if is_wanted(name)}
-        options = {"dtype": dtype, "ignore_mismatched_sizes": True, "output_loading_info": True}
+        options: dict[str, Any] = {"dtype": dtype, "ignore_mismatched_sizes": True, "output_loading_info": True}
         if device.type == "cpu":  # the grouped product takes only some sizes
             options["experts_implementation"] = "eager"
+        if quantization:
+            library()
+            options["quantization_config"] = transformers.BitsAndBytesConfig(
+                **quantization, bnb_4bit_compute_dtype=dtype
+            )
+        if is_packed := quantization or getattr(config, "quantization_config", None):
+            options["device_map"] = str(device)
         module, report = type(outline).from_pretrained(None, config=outline.config, state_dict=tensors, **options)
     for name, stored, wanted in sorted(report["mismatched_keys"]):
         check_shape(name, stored, wanted)
@@ -70,6 +79,6 @@ def load_module(
     if unused := sorted(report["unexpected_keys"]):
         log.warning("The model leaves %d of the checkpoint's tensors unused, such as %s", len(unused), unused[0])
     try:
-        return module.to(device).eval().requires_grad_(False)
+        return (module if is_packed else module.to(device)).eval().requires_grad_(False)
     except torch.OutOfMemoryError as error:
         raise StartupError(f"the weights do not fit on {device}: use a larger GPU, or a smaller model") from error

@@ -1,0 +1,39 @@
+"""`tokenmill merge-adapters`: one adapter from several, by peft."""
+
+import argparse
+from typing import Any
+
+from transformers import AutoModelForCausalLM
+
+from common.checkpoint import Checkpoint
+from common.derived import check_free, write_whole
+from common.errors import StartupError, first_line
+from common.extras import import_extra
+from common.names import split_revision
+
+NAME = "default"  # the one that peft saves at the top of a folder
+
+
+def run_merge(arguments: argparse.Namespace) -> None:
+    peft = import_extra("peft", "peft")
+    check_free(arguments.output)
+    adapters = [Checkpoint.find_adapter(*split_revision(name)) for name, _ in arguments.adapters]
+    bases = {adapter.settings("adapter_config.json").get("base_model_name_or_path") for adapter in adapters}
+    if not (base := arguments.model_id or (len(bases) == 1 and bases.pop())):
+        raise StartupError("the adapters do not name one base: give --model-id")
+    checkpoint = Checkpoint.find(*split_revision(base))
+    for part in checkpoint, *adapters:
+        part.fetch_weights()
+    try:
+        model: Any = AutoModelForCausalLM.from_pretrained(checkpoint.folder)
+        names = [f"source{index}" for index in range(len(adapters))]
+        model = peft.PeftModel.from_pretrained(model, str(adapters[0].folder), names[0])
+        for name, adapter in zip(names[1:], adapters[1:], strict=True):
+            model.load_adapter(str(adapter.folder), name)
+        weights = [weight for _, weight in arguments.adapters]
+        model.add_weighted_adapter(names, weights, NAME, arguments.method, density=arguments.density)
+    except (ValueError, RuntimeError, OSError) as error:
+        raise StartupError(f"peft cannot merge these adapters ({first_line(error)})") from error
+    model.peft_config[NAME].base_model_name_or_path = checkpoint.model_id
+    write_whole(arguments.output, lambda folder: model.save_pretrained(str(folder), selected_adapters=[NAME]))
+    print(f"Wrote {arguments.output}")

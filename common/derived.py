@@ -1,0 +1,55 @@
+"""Files that are made from a checkpoint's, once. They are never put beside it, so its folder may be read-only."""
+
+import hashlib
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from filelock import FileLock
+from huggingface_hub import constants
+
+from common.errors import StartupError, first_line
+
+log = logging.getLogger(__name__)
+
+
+def derived(source: Path, fill: Callable[[Path], None]) -> Path:
+    """A folder that `fill` has written into. It appears whole or not at all, also if several processes ask at once."""
+    status = source.stat()
+    version = hashlib.sha256(f"{source.resolve()} {status.st_size} {status.st_mtime_ns}".encode()).hexdigest()[:16]
+    for home in Path(constants.HF_ASSETS_CACHE, "tokenmill"), Path(tempfile.gettempdir(), f"tokenmill-{os.getuid()}"):
+        try:
+            if not (folder := home / f"{source.stem}-{version}").exists():
+                home.mkdir(parents=True, exist_ok=True)
+                with FileLock(f"{folder}.lock"):
+                    if not folder.exists():
+                        write_whole(folder, fill)
+            return folder
+        except OSError as error:
+            log.warning("What is made from %s cannot be kept in %s (%s)", source.name, home, first_line(error))
+    raise StartupError(f"{source} must be converted, and there is nowhere to write: set HF_HOME to a folder with room")
+
+
+def write_whole(folder: Path, fill: Callable[[Path], None]) -> None:
+    unfinished = folder.with_name(f".{folder.name}.unfinished")
+    shutil.rmtree(unfinished, ignore_errors=True)
+    unfinished.mkdir(parents=True)
+    try:
+        fill(unfinished)
+        for path in filter(Path.is_file, unfinished.iterdir()):
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        unfinished.replace(folder)
+    finally:
+        shutil.rmtree(unfinished, ignore_errors=True)
+
+
+def check_free(folder: Path) -> None:
+    """Before a tool's long work, that its result can go there."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise StartupError(f"{folder} is already there: name a new or empty folder")
+    if not os.access(nearest := next(filter(Path.exists, folder.absolute().parents)), os.W_OK) or not nearest.is_dir():
+        raise StartupError(f"{folder} cannot be written: name a folder in a writable one")

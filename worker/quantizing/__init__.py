@@ -1,0 +1,1 @@
+"""Makes GPTQ checkpoints."""

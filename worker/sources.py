@@ -1,0 +1,49 @@
+"""Opens a checkpoint's tensors, whatever their format."""
+
+from pathlib import Path
+from typing import Any
+
+from common.checkpoint import Checkpoint
+from common.gguf import TABLE
+from common.images import VISION
+from common.settings import WorkerSettings
+from worker.models.families import describe
+from worker.models.spec import Inexpressible, Spec
+from worker.weights.formats import detect
+from worker.weights.lora import Adapter, Merged
+from worker.weights.pickles import as_safetensors
+from worker.weights.reader import Weights
+
+
+def open_plainly(checkpoint: Checkpoint, override: Path | None = None) -> Weights:
+    return Weights(as_safetensors(checkpoint.fetch_weights(override)))
+
+
+def open_adapter(name: str, checkpoint: Checkpoint) -> Adapter:
+    return Adapter(name, checkpoint.settings("adapter_config.json"), open_plainly(checkpoint))
+
+
+def open_model(checkpoint: Checkpoint, settings: WorkerSettings, *, unpacks: bool = True) -> Weights:
+    """With any adapter merged. If it `unpacks`, it reads quantized layers."""
+    whole = checkpoint.whole
+    if whole.gguf:
+        from worker.weights.formats.gguf import GgufWeights
+
+        weights: Weights = GgufWeights(whole.gguf, whole.settings(TABLE))
+    else:
+        weights = open_plainly(whole, settings.weights_cache_override)
+        weights.format = (
+            detect(weights, whole.settings, settings.gptq_bits, settings.gptq_groupsize) if unpacks else None
+        )
+    return Merged(weights, open_adapter(checkpoint.model_id, checkpoint)) if checkpoint.is_adapter else weights
+
+
+def spec_of(config: Any, weights: Weights) -> Spec:
+    """Of the text, if the model also sees. May raise Inexpressible."""
+    if any(name.endswith("experts.gate_up_proj") for name in weights):
+        raise Inexpressible("experts that are stored in one tensor")
+    if config.model_type not in VISION:
+        return describe(config)
+    from worker.building.vision import describe_text  # transformers' models take seconds to import
+
+    return describe_text(config, weights)

@@ -11,11 +11,11 @@ from tests.support.checkpoints import oracle
 WIDE = {"hidden_size": 128, "num_attention_heads": 4, "intermediate_size": 192, "dtype": torch.float16}
 
 
-def by_auto_round(base, out, kind="auto_gptq", bits=4, sym=False):
+def by_auto_round(base, out, kind="auto_gptq", bits=4, sym=False, group_size=32):
     from auto_round import AutoRound
     from auto_round.export.export_to_awq.utils import dequantize_gemm
 
-    options = {"group_size": 32, "sym": sym, "iters": 0, "disable_opt_rtn": True, "disable_model_free": True}
+    options = {"group_size": group_size, "sym": sym, "iters": 0, "disable_opt_rtn": True, "disable_model_free": True}
     AutoRound(str(base), scheme=f"W{bits}A16", device_map="cpu", **options).quantize_and_save(str(out), format=kind)
     folder = next(out.rglob("config.json")).parent
     if kind != "auto_awq":
@@ -25,7 +25,7 @@ def by_auto_round(base, out, kind="auto_gptq", bits=4, sym=False):
     parts = {
         name: (stored[f"{name}.qweight"], stored[f"{name}.qzeros"], stored[f"{name}.scales"].float()) for name in names
     }
-    return folder, {name: dequantize_gemm(*own, bits, 32).T for name, own in parts.items()}
+    return folder, {name: dequantize_gemm(*own, bits, group_size).T for name, own in parts.items()}
 
 
 def read_gptq(folder):
@@ -38,10 +38,19 @@ def read_gptq(folder):
     )
     weights = {}
     for name in (name.removesuffix(".qweight") for name in stored if name.endswith(".qweight")):
-        sizes = len(stored[f"{name}.g_idx"]), stored[f"{name}.scales"].shape[1]
-        layer = QuantLinear(config["bits"], config["group_size"], *sizes, bias=False, g_idx=True).float()
-        layer.load_state_dict({part: stored[f"{name}.{part}"] for part in layer.state_dict()})
-        weights[name] = layer(torch.eye(sizes[0])).T
+        (size,), bits, rows = stored[f"{name}.g_idx"].shape, config["bits"], []
+        layer = QuantLinear(bits, config["group_size"], size, 32, bias=False, g_idx=True).float()
+        parts = (
+            stored[f"{name}.qweight"].split(32, 1),
+            stored[f"{name}.qzeros"].split(bits, 1),
+            stored[f"{name}.scales"].split(32, 1),
+        )
+        for qweight, qzeros, scales in zip(*parts, strict=True):  # with g_idx, it takes no more outputs than inputs
+            layer.load_state_dict(
+                {"qweight": qweight, "qzeros": qzeros, "scales": scales, "g_idx": stored[f"{name}.g_idx"]}
+            )
+            rows.append(layer(torch.eye(size)).T)
+        weights[name] = torch.cat(rows)
     return weights
 
 

@@ -152,7 +152,7 @@ def test_fp8_and_eetq_while_loading(base):
 
 @pytest.mark.parametrize("family", ["mixtral", "mistral"])
 def test_bitsandbytes_with_experts_and_on_transformers_modules(tmp_path, family):
-    save_tiny(tmp_path, family, **WIDE, hidden_act="silu" if family == "mixtral" else "mish")
+    save_tiny(tmp_path, family, **WIDE, num_local_experts=2, hidden_act="silu" if family == "mixtral" else "mish")
     request = {"a": Request(IDS[:20], 1, score_prompt=True)}
     exact, rounded = (
         torch.tensor(

@@ -1,7 +1,4 @@
-"""Floats of 8 bits, made and read with integer operations, since Triton has E4M3 only from sm_89 on.
-
-Either kind is the top of a float16: E5M2 as it is, and E4M3 with one bit of exponent less, so 256 times smaller.
-"""
+"""Floats of 8 bits, made and read with integer operations, since Triton has E4M3 only from sm_89 on."""
 
 import torch
 import triton
@@ -17,6 +14,7 @@ def as_bytes(cache: torch.Tensor) -> tuple[torch.Tensor, int]:
 
 @triton.jit
 def widen(codes: tl.tensor, exponent_bits: tl.constexpr) -> tl.tensor:
+    """Either kind is the top of a float16. E4M3 has one bit of exponent less, so it comes out 256 times too small."""
     bits = codes.to(tl.int32)
     halves = ((bits & 0x80) << 8 | (bits & 0x7F) << (3 + exponent_bits)).to(tl.uint16).to(tl.float16, bitcast=True)
     return halves.to(tl.float32) * (256.0 if exponent_bits == 4 else 1.0)
@@ -26,8 +24,11 @@ def widen(codes: tl.tensor, exponent_bits: tl.constexpr) -> tl.tensor:
 def narrow(x: tl.tensor, exponent_bits: tl.constexpr) -> tl.tensor:
     """To the nearest, with ties to even. What is too large becomes the largest."""
     largest: tl.constexpr = 448.0 if exponent_bits == 4 else 57344.0
-    size = tl.minimum(tl.abs(x), largest) * (1 / 256 if exponent_bits == 4 else 1.0)
-    bits = size.to(tl.float16).to(tl.uint16, bitcast=True).to(tl.int32)
-    dropped: tl.constexpr = 3 + exponent_bits
-    rounded = (bits + (1 << dropped - 1) - 1 + (bits >> dropped & 1)) >> dropped
-    return (rounded | tl.where(x < 0, 0x80, 0)).to(tl.uint8)
+    kept: tl.constexpr = 7 - exponent_bits
+    bias: tl.constexpr = 2 ** (exponent_bits - 1) - 1
+    size = tl.minimum(tl.abs(x), largest)
+    bits = size.to(tl.int32, bitcast=True)
+    normal = ((bits + 2 ** (22 - kept) - 1 + (bits >> (23 - kept) & 1)) >> (23 - kept)) - ((127 - bias) << kept)
+    # Adding 2^23 rounds a float32 to a whole number, and leaves that in its lowest bits.
+    small = (size * 2.0 ** (bias - 1 + kept) + 2.0**23).to(tl.int32, bitcast=True) & 0xFF
+    return (tl.where(size < 2.0 ** (1 - bias), small, normal) | tl.where(x < 0, 0x80, 0)).to(tl.uint8)

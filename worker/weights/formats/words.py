@@ -16,7 +16,9 @@ def unpack(words: Tensor, bits: int, count: int) -> Tensor:
 
 def pack(codes: Tensor, bits: int) -> Tensor:
     codes = pad(codes, (0, -codes.shape[1] % (32 // bits)))
-    return (codes[:, ::2] | codes[:, 1::2] << 4 if bits == 4 else codes).contiguous().view(torch.int32)
+    return (
+        (codes[:, ::2] | codes[:, 1::2] << 4 if bits == 4 else codes).flatten().view(torch.int32).view(len(codes), -1)
+    )
 
 
 def groups_of(num_inputs: int, group_size: int) -> Tensor:

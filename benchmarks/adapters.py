@@ -1,0 +1,39 @@
+"""What four LoRA adapters at once cost on the busy workload, in the engine: python -m benchmarks.adapters"""
+
+import random
+import tempfile
+import time
+from statistics import median
+
+from common.generation import Request, Sampling
+from tests.support.adapters import save_adapter
+from tests.support.bare import run_all
+from tests.support.checkpoints import SMOLLM
+from tests.support.engines import load_engine
+
+NAMES, RANK, ROUNDS = "abcd", 16, 5
+SAMPLING = Sampling(0.8, top_k=40, top_p=0.95)
+
+
+def tokens_per_second(engine, adapters):
+    requests = {
+        str(index): Request(random.choices(range(40000), k=96), 96, SAMPLING, ignore_eos=True, adapter=adapter)
+        for index, adapter in enumerate(adapters)
+    }
+    began = time.perf_counter()
+    run_all(engine, requests)
+    return 96 * len(requests) / (time.perf_counter() - began)
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder:
+        for seed, name in enumerate(NAMES):
+            save_adapter(SMOLLM, f"{folder}/{name}", seed, r=RANK, lora_alpha=1)
+        engine = load_engine(SMOLLM, lora_adapters=[f"{name}={folder}/{name}" for name in NAMES])
+    pairs = [[tokens_per_second(engine, names) for names in ([None] * 16, NAMES * 4)] for _ in range(1 + ROUNDS)][1:]
+    print(" ".join(f"{base:.0f}/{adapted:.0f}" for base, adapted in pairs))
+    print(f"Four adapters cost {1 - median(adapted / base for base, adapted in pairs):.0%}")
+
+
+if __name__ == "__main__":
+    main()

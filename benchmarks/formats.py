@@ -1,0 +1,37 @@
+"""Memory, speed and perplexity of each format: python -m benchmarks.formats [NAME=MODEL ...]
+
+It measures the default model as it is and under each --quantize, and then the checkpoints that are named.
+"""
+
+import sys
+import time
+from statistics import median
+
+from benchmarks.perplexity import ours
+from common.generation import Request
+from tests.support.bare import run_all
+from tests.support.checkpoints import SMOLLM
+from tests.support.engines import load_engine
+
+ROUNDINGS = None, "int8", "int4", "fp8", "bitsandbytes", "bitsandbytes-nf4"
+ROUNDS, NEW_TOKENS = 5, 32
+
+
+def tokens_per_second(engine):
+    began = time.perf_counter()
+    run_all(engine, {"a": Request([5], NEW_TOKENS, ignore_eos=True)})
+    return NEW_TOKENS / (time.perf_counter() - began)
+
+
+def main(named):
+    engines = {kind or "bfloat16": load_engine(SMOLLM, quantize=kind) for kind in ROUNDINGS}
+    engines |= {name: load_engine(model_id) for name, _, model_id in (entry.partition("=") for entry in named)}
+    rates = [{name: tokens_per_second(engine) for name, engine in engines.items()} for _ in range(ROUNDS)]
+    for name, engine in engines.items():
+        size = sum(linear.weight.nbytes for layer in engine.model.parameters.layers for linear in layer.linears)
+        rate, ratio = median(own[name] for own in rates), median(own[name] / own["int4"] for own in rates)
+        print(f"{name}: {size / 1e6:.1f} MB, {rate:.0f} tokens/s, {ratio:.2f} of int4, perplexity {ours(engine):.3f}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect
 from api.auth import OPEN_PATHS, RequireKey
 from api.errors import ApiError, from_problems, redis_unavailable
 from api.replies import error_event_response, error_response
-from api.routes import batches, files, generate, jobs, status, tokenize
+from api.routes import batches, files, generate, jobs, pool, status, tokenize
 from api.service import Service
 from api.tasks.runner import Tasks
 from common import VERSION
@@ -42,6 +42,8 @@ def create_app(service: Service) -> FastAPI:
     app.state.service, app.state.settings = service, settings
     for routes in generate, tokenize, jobs, files, batches, status:
         app.include_router(routes.router)
+    if not settings.disable_ui:
+        app.include_router(pool.router)
     if settings.aip_predict_route:
         route = generate.AccountedRoute
         app.router.add_api_route(
@@ -51,7 +53,8 @@ def create_app(service: Service) -> FastAPI:
         app.add_api_route(settings.aip_health_route, status.health)
 
     if settings.api_key:
-        app.add_middleware(RequireKey, settings.api_key, {*OPEN_PATHS, settings.aip_health_route or "/health"})
+        page = "/ui", "/ui/", *(f"/ui/{name}" for name in pool.page_files())
+        app.add_middleware(RequireKey, settings.api_key, {*OPEN_PATHS, *page, settings.aip_health_route or "/health"})
     app.add_middleware(
         CORSMiddleware,
         settings.cors_allow_origin,

@@ -102,6 +102,12 @@ def parse(arguments: list[str]) -> tuple[Callable[[Any], None], Settings | argpa
     return role.run, settings
 
 
+def _print_completion(arguments: argparse.Namespace) -> None:
+    import shtab
+
+    print(shtab.complete(_parser(), arguments.shell))
+
+
 def _parser() -> Parser:
     parser = Parser(prog="tokenmill", description="Serves language models.")
     parser.add_argument("--version", action="version", version=f"tokenmill {VERSION}")
@@ -117,4 +123,8 @@ def _parser() -> Parser:
 
     add_tools(commands)
     add_bench(commands)
+    summary = "Print a script that completes these commands and their flags"
+    completion = commands.add_parser("completion", help=summary, description='Try: eval "$(tokenmill completion bash)"')
+    completion.add_argument("shell", choices=("bash", "zsh", "fish"))
+    completion.set_defaults(tool=_print_completion)
     return parser

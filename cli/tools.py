@@ -13,6 +13,7 @@ MERGES = "linear", "ties", "dare_linear", "dare_ties", "cat"
 
 def add_tools(commands: Any) -> None:
     for name, add, run, summary in (
+        ("status", _add_status, _status, "Show a server's workers, queues, jobs and batches"),
         ("batch", _add_batch, _batch, "Run a file of requests as a batch. If interrupted, run it again"),
         ("download", _add_download, _download, "Fetch models, and convert pickled weights, ahead of time"),
         ("quantize", _add_quantize, _quantize, "Write a GPTQ checkpoint of a model"),
@@ -25,6 +26,17 @@ def add_tools(commands: Any) -> None:
 def _add_server(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--url", default="http://127.0.0.1:3000", help="The server [%(default)s]")
     parser.add_argument("--api-key", default=os.environ.get("API_KEY"), metavar="KEY", help="Its key [$API_KEY]")
+
+
+def _add_status(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-w", "--watch", action="store_true", help="Show it anew every second")
+    _add_server(parser)
+
+
+def _status(arguments: argparse.Namespace) -> None:
+    from cli.status import run_status
+
+    run_status(arguments.url, arguments.api_key, watch=arguments.watch)
 
 
 def _add_batch(parser: argparse.ArgumentParser) -> None:

@@ -129,9 +129,11 @@ class ApiSettings(Settings):
     max_input_length: PositiveInt | None = None
     """The old name of --max-input-tokens"""
     api_key: str | None = None
-    """The bearer token that every route needs, but for health, metrics and the API's documentation"""
+    """The bearer token that every route needs, but for health, metrics, the web page and the API's documentation"""
     cors_allow_origin: Several = ("*",)
     """An origin whose pages may call the API. Takes several"""
+    disable_ui: bool = False
+    """Serve neither /ui nor /pool, which shows any caller with the key the recent jobs of all"""
     tokenizer_config_path: Path | None = None
     """A tokenizer_config.json whose chat template replaces the model's"""
     max_best_of: PositiveInt = 2
@@ -252,6 +254,8 @@ class WorkerSettings(Settings):
     """Reuse the keys and values of prompts that start alike"""
     disable_custom_kernels: bool = False
     """The same as --kernels reference"""
+    health_file: Path | None = None
+    """A file that the worker touches every second while it is ready and its engine gets on, for probes"""
     weights_cache_override: Path | None = None
     """A folder that already holds the model's weight files"""
 

@@ -1,19 +1,18 @@
 # docker compose up --scale worker=3
 name: tokenmill
 
+x-environment: &environment
+  REDIS_URL: redis://:${REDIS_PASSWORD:-tokenmill}@redis:6379
+  MODEL_ID: ${MODEL_ID:-HuggingFaceTB/SmolLM2-135M-Instruct}
+  REVISION: ${REVISION:-}
+  HF_TOKEN: ${HF_TOKEN:-}
+
 x-tokenmill: &tokenmill
   build:
     context: ..
     dockerfile: compose/Dockerfile
     args:
       TORCH_INDEX_URL: ${TORCH_INDEX_URL:-}
-  environment:
-    REDIS_URL: redis://redis:6379
-    MODEL_ID: ${MODEL_ID:-HuggingFaceTB/SmolLM2-135M-Instruct}
-    REVISION: ${REVISION:-}
-    HF_TOKEN: ${HF_TOKEN:-}
-    API_KEY: ${API_KEY:-}
-    THREADS: ${THREADS:-}
   volumes:
     - models:/data
   depends_on:
@@ -25,7 +24,18 @@ x-tokenmill: &tokenmill
 services:
   redis:
     image: redis:7.4-alpine
-    command: [redis-server, --appendonly, "yes", --save, ""]
+    command:
+      - redis-server
+      - --requirepass
+      - ${REDIS_PASSWORD:-tokenmill}
+      - --appendonly
+      - "yes"
+      - --save
+      - ""
+      - --maxmemory-policy
+      - noeviction
+    environment:
+      REDISCLI_AUTH: ${REDIS_PASSWORD:-tokenmill}
     volumes:
       - redis:/data
     healthcheck:
@@ -33,17 +43,59 @@ services:
       interval: 2s
       retries: 30
     restart: unless-stopped
+    stop_grace_period: 30s
 
   api:
     <<: *tokenmill
     command: [api]
+    environment:
+      <<: *environment
+      API_KEY: ${API_KEY:-}
     ports:
       - ${LISTEN:-127.0.0.1:3000}:3000
+    healthcheck:
+      test: [CMD, python, -c, "import urllib.request as r; r.build_opener(r.ProxyHandler({})).open('http://127.0.0.1:3000/live')"]
+      interval: 10s
+      start_period: 2m
 
   worker:
     <<: *tokenmill
     command: [worker]
+    environment:
+      <<: *environment
+      THREADS: ${THREADS:-}
+      QUANTIZE: ${QUANTIZE:-}
+      LORA_ADAPTERS: ${LORA_ADAPTERS:-}
+      HEALTH_FILE: /tmp/ready
+    healthcheck:
+      test: [CMD-SHELL, find "$$HEALTH_FILE" -newermt '-15 seconds' | grep -q .]
+      interval: 10s
+      start_period: 30m # a first start downloads the model
+
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    profiles: [monitoring]
+    volumes:
+      - ./monitoring/prometheus.yaml:/etc/prometheus/prometheus.yml:ro
+      - prometheus:/prometheus
+    restart: unless-stopped
+
+  grafana:
+    image: grafana/grafana:12.1.0
+    profiles: [monitoring]
+    environment:
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /dashboards/tokenmill.json
+    volumes:
+      - ./monitoring/datasource.yaml:/etc/grafana/provisioning/datasources/prometheus.yaml:ro
+      - ./monitoring/dashboard.json:/dashboards/tokenmill.json:ro
+    ports:
+      - 127.0.0.1:3001:3000
+    restart: unless-stopped
 
 volumes:
   models:
   redis:
+  prometheus:

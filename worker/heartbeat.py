@@ -5,6 +5,7 @@ import logging
 import os
 import time
 from collections import deque
+from pathlib import Path
 from typing import NoReturn
 
 from common.errors import StartupError
@@ -22,7 +23,8 @@ log = logging.getLogger(__name__)
 
 
 class Heartbeat:
-    def __init__(self, loop: Loop, loaded: Loaded, queue: Claims, outages: Outages) -> None:
+    def __init__(self, loop: Loop, loaded: Loaded, queue: Claims, outages: Outages, health_file: Path | None) -> None:
+        self._health_file = health_file
         self._loop = loop
         self._loaded = loaded
         self._queue = queue
@@ -60,7 +62,16 @@ class Heartbeat:
                     f"start it with {flags}, or stop them first"
                 )
             await self._queue.add_metrics(self._loop.telemetry.tally.take())
+        self._touch()
         self._loop.look_for_work()  # nobody is woken when a lease lapses
+
+    def _touch(self) -> None:
+        try:
+            if self._health_file:
+                self._health_file.touch()
+        except OSError as error:
+            log.error("--health-file cannot be written, and is given up: %s", error)
+            self._health_file = None
 
     def _status(self) -> WorkerStatus:
         scheduler, placement = self._loaded.engine.scheduler, self._loaded.engine.model.placement
@@ -85,6 +96,7 @@ class Heartbeat:
             tokens_per_second=round(self._tokens_per_second(), 1),
             preemptions=scheduler.num_preemptions,
             accepted_drafts=self._loaded.engine.num_accepted_drafts,
+            first_token_s=self._loop.telemetry.first_token_s(),
         )
 
     def _tokens_per_second(self) -> float:

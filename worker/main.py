@@ -36,22 +36,22 @@ def run_worker(settings: WorkerSettings) -> None:
         checkpoint = runner.run(agreed_checkpoint(redis, *settings.models[0], settings))
         loaded = load(checkpoint, settings)
         settle_memory()
-        runner.run(serve(loaded, redis, pool_id(checkpoint.identity()), settings.graceful_termination_timeout))
+        runner.run(serve(loaded, redis, pool_id(checkpoint.identity()), settings))
 
 
-async def serve(loaded: Loaded, redis: Redis, pool: str, grace_s: float) -> None:
+async def serve(loaded: Loaded, redis: Redis, pool: str, settings: WorkerSettings) -> None:
     """Until SIGTERM or SIGINT, and then until the running requests have ended or been handed over."""
     queue = Claims(redis, pool, f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}")
     outages = Outages()
     loop = Loop(loaded, queue, outages)
-    heartbeat = Heartbeat(loop, loaded, queue, outages)
+    heartbeat = Heartbeat(loop, loaded, queue, outages, settings.health_file)
     subscriber = Subscriber(redis, outages)
     subscriber.subscribe(queue.key(Key.WAKE), loop)
 
     def on_signal() -> None:
         log.info("Stopping, with %d sequences to finish or hand over", len(loop.ledger.claims))
         loop.wind_down()
-        asyncio.get_running_loop().call_later(grace_s, loop.wind_down)
+        asyncio.get_running_loop().call_later(settings.graceful_termination_timeout, loop.wind_down)
 
     for number in signal.SIGTERM, signal.SIGINT:
         asyncio.get_running_loop().add_signal_handler(number, on_signal)

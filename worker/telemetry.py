@@ -1,22 +1,31 @@
 """A worker's metrics and spans."""
 
 import time
+from collections import deque
+from statistics import median
 
 from opentelemetry import trace
 
 from common.generation import StepReport, Token
 from common.metrics import Tally
 from common.queue.claims import Claim
+from common.queue.messages import Lane
 from common.tracing import context_of, tracer
 from worker.engine.engine import Failure
 
 NS = 10**9
+RECENT_S = 5
 
 
 class Telemetry:
     def __init__(self) -> None:
         self.tally = Tally()  # the heartbeat takes it to Redis, and an API from there
         self._spans: dict[Claim, trace.Span] = {}
+        self._first_tokens: deque[tuple[float, float]] = deque(maxlen=64)  # when each came, and its request
+
+    def first_token_s(self) -> float | None:
+        waits = [came - queued for came, queued in self._first_tokens if time.time() - came < RECENT_S]
+        return round(median(waits), 3) if waits else None
 
     def claimed(self, claim: Claim) -> None:
         if claim.attempt > 1:
@@ -34,6 +43,8 @@ class Telemetry:
         self.tally.count("tokenmill_generated_tokens_total")
         if outcome.position == 0:
             self.tally.observe("tokenmill_time_to_first_token_seconds", time.time() - claim.queued_at, lane=claim.lane)
+            if claim.lane is Lane.INTERACTIVE:
+                self._first_tokens.append((time.time(), claim.queued_at))
         if outcome.finish:
             self.tally.count("tokenmill_prompt_tokens_total", len(claim.request.prompt))
             self.tally.count("tokenmill_cached_prompt_tokens_total", outcome.finish.cached_tokens)

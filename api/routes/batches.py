@@ -65,7 +65,7 @@ async def list_batches(
 ) -> Response:
     items = []
     async for batch in service.batches.newest_first(after):
-        items.append(_describe(batch))
+        items.append(describe_batch(batch))
         if len(items) > limit:
             break
     return page(items, limit)
@@ -73,7 +73,7 @@ async def list_batches(
 
 @router.get("/{batch_id}")
 async def get_batch(batch_id: str, service: ServiceDep) -> Response:
-    return JsonResponse(_describe(await _find(batch_id, service)))
+    return JsonResponse(describe_batch(await _find(batch_id, service)))
 
 
 @router.post("/{batch_id}/cancel")
@@ -90,7 +90,7 @@ async def _find(batch_id: str, service: Service) -> Batch:
     raise not_found("batch")
 
 
-def _describe(batch: Batch) -> Json:
+def describe_batch(batch: Batch) -> Json:
     spec, fields = batch.spec, batch.fields
     error = {"code": fields.get("error_code"), "message": fields.get("error_message"), "param": None, "line": None}
     return {

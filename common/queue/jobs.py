@@ -22,6 +22,7 @@ from common.queue.messages import (
 
 # Until it ends, a job's output counts as this many bytes a token, and as no more tokens than this.
 EVENT_BYTES, RESERVED_TOKENS = 48, 1024
+GLANCED_JOBS, GLANCED_EVENTS = 12, 16
 
 
 class QueueFull(Exception):
@@ -37,6 +38,20 @@ class Backlog(NamedTuple):
     depth: int  # sequences that are queued or running
     unclaimed: int
     age_s: float  # of the oldest unclaimed one
+
+
+@dataclass(frozen=True)
+class Glance:
+    """A job, as a list shows it."""
+
+    id: str
+    status: str
+    priority: str
+    worker: str | None
+    attempts: int
+    created_at: float
+    generated_tokens: int
+    text: str  # the end of its first sequence's
 
 
 @dataclass(frozen=True)
@@ -124,6 +139,17 @@ class Jobs(Keyspace):
             ended_at=ended,
             events=[decode_event(record) for record in log],
         )
+
+    async def recent(self) -> list[Glance]:
+        """The newest jobs, and some of those that are running."""
+        glances, fields = [], ("status", "lane", "worker", "attempts", "created")
+        for id_, values, length, log in await self._run("recent", GLANCED_JOBS, GLANCED_EVENTS, *counted(fields)):
+            status, lane, worker, attempts, created_ms = (value and value.decode() for value in values)
+            events = [event for event in map(decode_event, log) if not isinstance(event, Aborted)]
+            text = "".join(event.token.text for event in events if not (event.sequence or event.token.special))
+            sizes = int(attempts), int(created_ms) / 1000, length - (len(log) - len(events))
+            glances.append(Glance(id_.decode(), status, lane, worker, *sizes, text))
+        return glances
 
     async def statuses(self, job_ids: Sequence[str]) -> list[Status | None]:
         async with self.redis.pipeline(transaction=False) as pipeline:

@@ -19,6 +19,7 @@ class Key(StrEnum):
     JOB = "job:"
     LOG = "log:"
     EVENTS = "events:"
+    RECENT = "recent"
     WAKE = "wake"
     WORKERS = "workers"
     WORKER = "worker:"

@@ -63,6 +63,7 @@ class WorkerStatus(Struct, frozen=True):
     tokens_per_second: float
     preemptions: int
     accepted_drafts: int
+    first_token_s: float | None = None  # the median wait of the interactive sequences that it has just begun
 
 
 encode = msgspec.msgpack.Encoder().encode

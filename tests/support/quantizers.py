@@ -4,7 +4,7 @@ import json
 
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from tests.support.checkpoints import oracle
 
@@ -16,7 +16,13 @@ def by_auto_round(base, out, kind="auto_gptq", bits=4, sym=False, group_size=32)
     from auto_round.export.export_to_awq.utils import dequantize_gemm
 
     options = {"group_size": group_size, "sym": sym, "iters": 0, "disable_opt_rtn": True, "disable_model_free": True}
-    AutoRound(str(base), scheme=f"W{bits}A16", device_map="cpu", **options).quantize_and_save(str(out), format=kind)
+    model = AutoModelForCausalLM.from_pretrained(base)
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.__class__ = torch.nn.Linear  # it passes over Falcon's own subclass
+    AutoRound(
+        model, AutoTokenizer.from_pretrained(base), scheme=f"W{bits}A16", device_map="cpu", **options
+    ).quantize_and_save(str(out), format=kind)
     folder = next(out.rglob("config.json")).parent
     if kind != "auto_awq":
         return folder, read_gptq(folder)

@@ -7,6 +7,7 @@ local ttl, webhook, traceparent = next_argument(), next_argument(), next_argumen
 local reserved, max_sequences, max_bytes = tonumber(next_argument()), tonumber(next_argument()), tonumber(next_argument())
 local job, queue, size = KEY.JOB .. id, KEY.QUEUE .. lane, tonumber(next_argument())
 local OVERHEAD_BYTES = 1024 -- of a job's keys and fields
+local NUM_RECENT = 12
 
 -- A job is let into an empty lane whatever its size, or it could never run.
 local function lane_is_full()
@@ -58,5 +59,7 @@ for index = 0, size - 1 do
     redis.call('HSET', job, 'prefers:' .. index, worker)
   end
 end
+redis.call('LPUSH', KEY.RECENT, id)
+redis.call('LTRIM', KEY.RECENT, 0, NUM_RECENT - 1)
 wake_workers()
 return 1

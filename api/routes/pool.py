@@ -1,0 +1,83 @@
+"""The pool at a glance, and the page that shows it."""
+
+from contextlib import aclosing
+from functools import cache
+from importlib.resources import files
+from pathlib import PurePath
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import RedirectResponse
+
+from api.dialects.base import Json
+from api.dialects.schemas import replies
+from api.errors import ApiError, not_found
+from api.model import Model
+from api.replies import JsonResponse
+from api.routes.batches import describe_batch
+from api.routes.dependencies import ServiceDep
+from api.service import Service
+from common.errors import ErrorType
+
+NUM_BATCHES = 5
+TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+HEADERS = {
+    "content-security-policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; form-action 'none'",
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",
+}
+
+router = APIRouter(tags=["Status"], responses=replies())
+
+
+@cache
+def page_files() -> dict[str, bytes]:
+    return {
+        file.name: file.read_bytes() for file in (files("api") / "ui").iterdir() if PurePath(file.name).suffix in TYPES
+    }
+
+
+@router.get("/pool")
+async def pool(request: Request, service: ServiceDep) -> Response:
+    """Each model's workers, queues and recent jobs, and the newest batches. Not for other sites' pages."""
+    origin = request.headers.get("origin")
+    if origin and origin not in service.settings.cors_allow_origin:  # it would give them everyone's job ids
+        raise ApiError(ErrorType.UNAUTHORIZED, "Only the origins that --cors-allow-origin names may read /pool")
+    batches = []
+    async with aclosing(service.batches.newest_first(None)) as newest:
+        async for batch in newest:
+            batches.append(describe_batch(batch))
+            if len(batches) == NUM_BATCHES:
+                break
+    return JsonResponse(
+        {"models": [await _describe(service, model) for model in await service.offered()], "batches": batches}
+    )
+
+
+@router.get("/ui", include_in_schema=False)
+async def page() -> Response:
+    return await page_file("index.html")
+
+
+@router.get("/ui/", include_in_schema=False)
+async def page_with_slash() -> Response:
+    return RedirectResponse("../ui")  # its links are relative, so that it works under a proxy's prefix
+
+
+@router.get("/ui/{name}", include_in_schema=False)
+async def page_file(name: str) -> Response:
+    if name not in page_files():
+        raise not_found("file")
+    return Response(page_files()[name], headers=HEADERS, media_type=TYPES[PurePath(name).suffix])
+
+
+async def _describe(service: Service, model: Model) -> Json:
+    jobs = service.pool(model.pool)
+    return {
+        "id": model.id,
+        "adapters": model.adapters,
+        "chats": bool(model.tokenizer.chat_template),
+        "sees": bool(model.expander),
+        "workers": await jobs.workers(),
+        "queues": {lane: backlog._asdict() for lane, backlog in (await jobs.backlog()).items()},
+        "jobs": sorted(await jobs.recent(), key=lambda job: (job.status != "running", -job.created_at)),
+    }

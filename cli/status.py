@@ -1,0 +1,86 @@
+"""`tokenmill status`: the pool, in a terminal."""
+
+import shutil
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import httpx2
+
+from common.errors import StartupError, first_line
+
+CLEAR = "\x1b[H\x1b[J"
+
+
+def run_status(url: str, api_key: str | None, *, watch: bool) -> None:
+    headers = {"authorization": f"Bearer {api_key}".encode()} if api_key else {}
+    with httpx2.Client(headers=headers, timeout=5) as client:  # type: ignore[arg-type]
+        while watch:
+            try:
+                lines = _lines(_fetch(client, url))
+            except StartupError as error:  # it may be restarting
+                lines = [str(error)]
+            if sys.stdout.isatty():
+                width, height = shutil.get_terminal_size()
+                lines = [line[:width] for line in lines[: height - 1]]
+            print(CLEAR * sys.stdout.isatty() + "\n".join(lines), flush=True)
+            time.sleep(1)
+        print("\n".join(_lines(_fetch(client, url))))
+
+
+def _fetch(client: httpx2.Client, url: str) -> Any:
+    try:
+        response = client.get(f"{url.rstrip('/').removesuffix('/v1')}/pool")
+        reply = response.json()
+    except (httpx2.HTTPError, httpx2.InvalidURL, ValueError) as error:
+        raise StartupError(f"no tokenmill answers at {url} ({first_line(error)}): start one, or give --url") from error
+    if response.status_code != 200:
+        mends = {401: "give --api-key", 404: "it is not tokenmill, or has --disable-ui"}
+        raise StartupError(
+            f"{url} answers with {response.status_code}: {mends.get(response.status_code, response.text)}"
+        )
+    return reply
+
+
+def _lines(pool: Any) -> list[str]:
+    lines = []
+    for model in pool["models"]:
+        workers = [
+            [own["id"], f"{own['device']}, {own['dtype']}", own["running"], own["waiting"]]
+            + [f"{own['tokens_per_second']:.0f}", f"{own['cache_usage']:.1%}"]
+            for own in model["workers"]
+        ]
+        queues = [
+            [lane, own["depth"], own["unclaimed"], f"{own['age_s']:.1f} s"] for lane, own in model["queues"].items()
+        ]
+        jobs = [
+            [
+                own["id"][13:20],
+                own["status"],
+                own["worker"] or "-",
+                own["attempts"],
+                own["generated_tokens"],
+                own["text"],
+            ]
+            for own in model["jobs"]
+        ]
+        lines += [
+            model["id"] + "".join(f" + {name}" for name in model["adapters"]) + ": no live worker" * (not workers),
+            "",
+        ]
+        lines += _table(["Worker", "Runs on", "Running", "Waiting", "Tokens/s", "Cache"], workers)
+        lines += _table(["Lane", "Sequences", "Unclaimed", "Longest wait"], queues)
+        lines += _table(["Job", "Status", "Worker", "Attempts", "Tokens", "Latest text"], jobs)
+    batches = [[own["id"][:13], own["status"], *own["request_counts"].values()] for own in pool["batches"]]
+    lines += _table(["Batch", "Status", "Lines", "Completed", "Failed"], batches)
+    # A model's text must not steer the terminal.
+    return ["".join(letter if letter.isprintable() else " " for letter in line) for line in lines]
+
+
+def _table(titles: list[str], rows: Sequence[Sequence[object]]) -> Iterator[str]:
+    if rows:
+        cells = [titles, *([*map(str, row)] for row in rows)]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+        yield ""

@@ -1,0 +1,117 @@
+# Needs KEDA 2.14 or later, a storage class with ReadWriteMany, and the image in a registry of yours.
+#   kubectl create secret generic tokenmill --from-literal=REDIS_PASSWORD=$(openssl rand -hex 16)
+#   kubectl apply -f compose/kubernetes.yaml
+apiVersion: v1
+kind: ConfigMap
+metadata: {name: tokenmill}
+data:
+  MODEL_ID: HuggingFaceTB/SmolLM2-135M-Instruct
+  QUEUE_TIMEOUT: "600" # long enough for a worker to start from zero
+  HEALTH_FILE: /tmp/ready
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata: {name: tokenmill-models}
+spec:
+  accessModes: [ReadWriteMany]
+  resources: {requests: {storage: 20Gi}}
+---
+apiVersion: apps/v1
+kind: StatefulSet
+metadata: {name: tokenmill-redis}
+spec:
+  serviceName: tokenmill-redis
+  selector: {matchLabels: {app: tokenmill-redis}}
+  template:
+    metadata: {labels: {app: tokenmill-redis}}
+    spec:
+      containers:
+        - name: redis
+          image: redis:7.4-alpine
+          args: [--requirepass, $(REDISCLI_AUTH), --appendonly, "yes", --save, "", --maxmemory-policy, noeviction]
+          env:
+            - name: REDISCLI_AUTH
+              valueFrom: {secretKeyRef: {name: tokenmill, key: REDIS_PASSWORD}}
+          readinessProbe: {exec: {command: [sh, -c, redis-cli ping | grep -q PONG]}}
+          volumeMounts: [{name: data, mountPath: /data}]
+  volumeClaimTemplates:
+    - metadata: {name: data}
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources: {requests: {storage: 10Gi}}
+---
+apiVersion: v1
+kind: Service
+metadata: {name: tokenmill-redis}
+spec:
+  selector: {app: tokenmill-redis}
+  ports: [{port: 6379}]
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: tokenmill-api}
+spec:
+  replicas: 2
+  selector: {matchLabels: {app: tokenmill-api}}
+  template:
+    metadata: {labels: {app: tokenmill-api}}
+    spec:
+      terminationGracePeriodSeconds: 110
+      securityContext: {fsGroup: 1000}
+      volumes: [{name: models, persistentVolumeClaim: {claimName: tokenmill-models}}]
+      containers:
+        - name: api
+          image: tokenmill:0.1.0
+          args: [api, --hostname, 0.0.0.0]
+          envFrom: [{configMapRef: {name: tokenmill}}, {secretRef: {name: tokenmill}}]
+          env: [{name: REDIS_URL, value: "redis://:$(REDIS_PASSWORD)@tokenmill-redis:6379"}]
+          volumeMounts: [{name: models, mountPath: /data}]
+          # Not /health, which waits for a worker: then no request could wake one.
+          readinessProbe: {httpGet: {path: /live, port: 3000}}
+          lifecycle: {preStop: {exec: {command: [sleep, "5"]}}} # until the Service sends nothing new
+          resources: {requests: {cpu: 500m, memory: 512Mi}}
+---
+apiVersion: v1
+kind: Service
+metadata: {name: tokenmill-api}
+spec:
+  selector: {app: tokenmill-api}
+  ports: [{port: 3000}]
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: tokenmill-worker}
+spec:
+  selector: {matchLabels: {app: tokenmill-worker}}
+  template:
+    metadata: {labels: {app: tokenmill-worker}}
+    spec:
+      terminationGracePeriodSeconds: 100
+      securityContext: {fsGroup: 1000}
+      volumes: [{name: models, persistentVolumeClaim: {claimName: tokenmill-models}}]
+      containers:
+        - name: worker
+          image: tokenmill:0.1.0 # for a GPU: tokenmill:0.1.0-gpu, and nvidia.com/gpu among the limits
+          args: [worker]
+          envFrom: [{configMapRef: {name: tokenmill}}, {secretRef: {name: tokenmill}}]
+          env: [{name: REDIS_URL, value: "redis://:$(REDIS_PASSWORD)@tokenmill-redis:6379"}]
+          volumeMounts: [{name: models, mountPath: /data}]
+          readinessProbe: {exec: {command: [sh, -c, "find $HEALTH_FILE -newermt '-15 seconds' | grep -q ."]}}
+          resources: {limits: {cpu: "4", memory: 4Gi}}
+---
+apiVersion: keda.sh/v1alpha1
+kind: ScaledObject
+metadata: {name: tokenmill-worker}
+spec:
+  scaleTargetRef: {name: tokenmill-worker}
+  minReplicaCount: 0
+  maxReplicaCount: 8
+  pollingInterval: 5
+  cooldownPeriod: 300
+  triggers:
+    - type: metrics-api
+      metadata:
+        url: http://tokenmill-api.default:3000/metrics # after the dot, your namespace
+        format: prometheus
+        valueLocation: tokenmill_backlog # running sequences count too, so the last worker stays until they end
+        targetValue: "16"

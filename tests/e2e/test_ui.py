@@ -1,0 +1,161 @@
+"""The web page, in Chromium."""
+
+import json
+import re
+import subprocess
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support import faults
+from tests.support.adapters import save_adapter
+from tests.support.browser import chromium
+from tests.support.commands import TOKENMILL, fails
+from tests.support.http import completion, native
+from tests.support.vision import drawing, file_of, save_seeing
+
+MARKUP = "<img src=x onerror=alert(1)>"
+
+
+@pytest.fixture
+def visit():
+    """Opens an API's page. It may load nothing from elsewhere, and raise no error."""
+    with chromium() as browser:
+        problems = []
+
+        def open_page(api, **options):
+            page = browser.new_context(**options).new_page()
+            page.on("pageerror", problems.append)
+            page.on(
+                "request", lambda request: request.url.startswith((api.url, "data:")) or problems.append(request.url)
+            )
+            page.goto(f"{api.url}/ui/")
+            return page
+
+        yield open_page
+        assert problems == []
+
+
+def ask(page, prompt, **settings):
+    expect(page.locator("[name=model] option")).not_to_have_count(0)
+    page.evaluate("document.querySelector('details').open = true")
+    for name, value in ({"temperature": 0, "max_tokens": 12} | settings).items():
+        field = page.locator(f"[name={name}]")
+        field.select_option(value) if name in ("mode", "adapter") else field.fill(str(value))
+    page.get_by_label("Prompt").fill(prompt)
+    page.keyboard.press("Enter")
+
+
+def answer(page):
+    expect(page.locator("#figures")).to_contain_text("tokens/s")
+    expect(page.locator("#send")).to_be_enabled()
+    return "".join(page.locator(".reply").last.locator(".token").all_text_contents())
+
+
+def test_the_playground_with_a_key_on_a_dark_phone(cluster, tiny, tmp_path, visit):
+    save_adapter(tiny, tmp_path / "poet")
+    cluster.worker(lora_adapters=f"poet={tmp_path}/poet")
+    api = cluster.api(api_key="secret")
+    page = visit(api, viewport={"width": 360, "height": 700}, color_scheme="dark")
+    expect(page.locator("#connection")).to_contain_text("needs its API key")
+    page.keyboard.press("Tab")
+    page.keyboard.type("secret")
+
+    ask(page, "It's a mill", mode="raw", adapter="poet")
+    text = answer(page)
+    assert (
+        len(set(page.locator(".token").evaluate_all("all => all.map(one => getComputedStyle(one).backgroundColor)")))
+        > 1
+    )
+    page.get_by_role("button", name="Copy as curl").click()
+    output = subprocess.check_output(f"API_KEY=secret; {page.locator('#curl').inner_text()} -s", shell=True, text=True)
+    chunks = [json.loads(line[6:]) for line in output.split("\n") if line.startswith("data: {")]
+    assert (chunks[0]["model"], "".join(choice["text"] for chunk in chunks for choice in chunk["choices"])) == (
+        "poet",
+        text,
+    )
+
+    ask(page, MARKUP, mode="chat", schema=json.dumps({"const": MARKUP}), max_tokens=99)
+    expect(page.locator(".reply").last).to_have_text(json.dumps(MARKUP))
+    expect(page.locator("#jobs")).to_contain_text("alert(1)>")
+    assert page.locator("main img").count() == 0
+    ask(page, "Again", schema="{")
+    expect(page.get_by_role("alert")).to_contain_text("The schema is not JSON")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(21, 24, 26)"
+
+
+def test_a_stream_outlives_its_api_and_its_worker_and_can_be_stopped(cluster, visit):
+    workers, api = [cluster.worker(faults.paced) for _ in range(2)], cluster.api()
+    page, endless = (
+        visit(api),
+        {"mode": "raw", "schema": json.dumps({"type": "array", "items": {"enum": [1, 2]}, "minItems": 200})},
+    )
+    expect(page.locator("#workers tbody tr")).to_have_count(2)
+    ask(page, "Count", max_tokens=600, **endless)
+    expect(page.locator(".token").nth(5)).to_be_visible()
+    job_id = api.http.get("/pool").json()["models"][0]["jobs"][0]["id"]
+    workers.remove(holder := cluster.by_pid(api.holder(job_id)))
+    holder.kill()
+    api.kill()
+    expect(page.locator("#figures")).to_contain_text("Resuming")
+    api = cluster.api(port=api.port)
+    assert answer(page) == api.job(job_id, wait=60)["text"]
+    expect(page.locator("#jobs tbody tr").first).to_contain_text(re.compile(f"attempt 2.*-{workers[0].pid}-"))
+    expect(page.locator("#workers tbody tr")).to_have_count(1)
+    assert "L" in page.locator("#throughput path").get_attribute("d")
+
+    ask(page, "Again", max_tokens=8000, schema=endless["schema"].replace("200", "3000"))
+    expect(page.locator(".reply").nth(1).locator(".token").first).to_be_visible()
+    page.keyboard.press("Escape")
+    expect(page.locator("#jobs tbody tr").first).to_contain_text("cancelled")
+
+
+def test_jobs_and_batches_are_shown_and_cancelled(cluster, visit):
+    api = cluster.api()
+    job_id, lines = api.submit(native()), f"{json.dumps(completion())}\nnot JSON\n"
+    file = api.http.post("/v1/files", files={"file": lines}, data={"purpose": "batch"}).json()
+    api.http.post("/v1/batches", json={"input_file_id": file["id"], "endpoint": "/v1/completions"})
+    page = visit(api)
+    expect(page.locator("#workers")).to_contain_text("None is alive")
+    expect(page.locator("#batches")).to_contain_text("1 of 2")
+    expect(page.locator("#queues tbody tr").last).to_contain_text("background22")
+    page.get_by_role("button", name=f"Cancel {job_id[13:20]}").press("Enter")
+    page.locator("#batches button").click()
+    expect(page.locator("#batches")).to_contain_text("cancelled")
+    assert api.job(job_id)["status"] == "cancelled"
+
+
+def test_an_image(cluster, tmp_path, visit):
+    folder = str(save_seeing(tmp_path / "model", "llava"))
+    cluster.worker(model_id=folder)
+    page = visit(cluster.api(model_id=folder))
+    expect(page.locator("#image-field")).to_be_visible()
+    page.locator("[name=image]").set_input_files(
+        {"name": "a.png", "mimeType": "image/png", "buffer": file_of(drawing())}
+    )
+    with page.expect_request("**/jobs") as request:
+        ask(page, "What is this?")
+    assert answer(page)
+    assert request.value.post_data_json["messages"][0]["content"][0]["image_url"]["url"].startswith("data:image/png")
+
+
+def test_other_sites_cannot_list_jobs_and_an_operator_can_turn_it_off(cluster):
+    named, closed = cluster.api(cors_allow_origin="https://ours.example,*"), cluster.api(disable_ui=True)
+    assert [
+        named.http.get("/pool", headers={"origin": f"https://{name}.example"}).status_code for name in ("ours", "other")
+    ] == [200, 401]
+    assert [closed.http.get(path).status_code for path in ("/pool", "/ui")] == [404, 404]
+    assert "--disable-ui" in fails("status", "--url", closed.url)[0]
+
+
+def test_the_terminal_shows_the_same_and_text_cannot_steer_it(api):
+    job = api.job(api.submit(native(grammar={"type": "regex", "value": "a\x1b\\[2Jb"})), wait=60)
+    assert job["text"] == "a\x1b[2Jb"
+    output = subprocess.check_output([TOKENMILL, "status", "--url", api.url], text=True)
+    assert re.search(rf"{job['id'][13:20]} +completed +{job['worker']} +1 +\d+ +a \[2Jb", output)
+    with subprocess.Popen(
+        [TOKENMILL, "status", "--watch", "--url", api.url], stdout=subprocess.PIPE, text=True
+    ) as watch:
+        assert [next(line for line in watch.stdout if line.startswith("interactive")) for _ in range(2)]
+        watch.kill()

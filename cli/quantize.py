@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 def run_quantize(arguments: argparse.Namespace, settings: WorkerSettings) -> None:
     recipe = Recipe(arguments.bits, arguments.groupsize, arguments.percdamp, arguments.act_order, arguments.sym)
-    check_free(arguments.output)
+    check_free(output := arguments.output.resolve())
     text = arguments.calibration and _read(arguments.calibration)
     checkpoint = Checkpoint.find(*settings.models[0])
     config, weights = load_config(checkpoint.whole), open_model(checkpoint, settings)
@@ -59,8 +59,8 @@ def run_quantize(arguments: argparse.Namespace, settings: WorkerSettings) -> Non
     options = options_of(settings)
     with torch_threads(options.threads):
         tensors = _quantize(Calibration(spec, weights, calibrating, options.device), spec, weights, recipe)
-    write_whole(arguments.output, partial(_save, checkpoint, tensors, recipe))
-    after = texts.perplexity(load(Checkpoint.find(str(arguments.output)), settings).engine, judging)
+    write_whole(output, partial(_save, checkpoint, tensors, recipe))
+    after = texts.perplexity(load(Checkpoint.find(str(output)), settings).engine, judging)
     print(f"Wrote {arguments.output}, calibrated on {sum(map(len, calibrating))} tokens")
     change = f"{before:.3f} before, {after:.3f} after ({after / before - 1:+.1%})"
     print(f"Perplexity on {sum(map(len, judging))} other tokens: {change}")
@@ -85,7 +85,7 @@ def _texts(engine: Engine, text: str | None, count: int, length: int) -> tuple[l
         pieces = texts.sample(engine, count, length)
     else:
         ids = engine.vocabulary.tokenizer.encode_batch([text], add_special_tokens=False)[0].ids
-        if len(pieces := texts.cut(ids, count, length)) < 2:
+        if len(pieces := texts.cut(ids, count, length, texts.opening(engine))) < 2:
             raise StartupError(
                 f"--calibration has only {len(ids)} tokens: give {2 * length} or more, or a lower --length"
             )

@@ -47,8 +47,14 @@ def _lines(pool: Any) -> list[str]:
     lines = []
     for model in pool["models"]:
         workers = [
-            [own["id"], f"{own['device']}, {own['dtype']}", own["running"], own["waiting"]]
-            + [f"{own['tokens_per_second']:.0f}", f"{own['cache_usage']:.1%}"]
+            [
+                own["id"],
+                f"{own['device']}, {own['dtype']}",
+                own["running"],
+                own["waiting"],
+                f"{own['tokens_per_second']:.0f}",
+                f"{own['cache_usage']:.1%}",
+            ]
             for own in model["workers"]
         ]
         queues = [

@@ -12,6 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
+
 from common import gguf, hub
 from common.derived import derived
 from common.errors import StartupError, first_line
@@ -61,13 +63,14 @@ class Checkpoint:
         found = cls._locate(model_id, revision, trusts_code)
         config, adapter = found.settings("config.json"), found.settings("adapter_config.json")
         has_heads = "medusa_num_heads" in config or config.get("model_type") == "mlp_speculator"
-        if has_heads or (adapter and not config):
-            if not (base := (config or adapter).get("base_model_name_or_path")) or base == model_id:
-                raise StartupError(
-                    f"{model_id} does not name its base: give that as --model-id, and this by its own flag"
-                )
-            return replace(found, base=cls.find(base, adapter.get("revision"), trusts_code), is_adapter=not has_heads)
-        return found if config else found._only_gguf()
+        # Adapters and GGUF files often come with a copy of their model's config.
+        if config and not has_heads and found._has_own_weights():
+            return found
+        if not (has_heads or adapter):
+            return found._only_gguf() or found._checked()
+        if not (base := (adapter or config).get("base_model_name_or_path")) or base == model_id:
+            raise StartupError(f"{model_id} does not name its base: give that as --model-id, and this by its own flag")
+        return replace(found, base=cls.find(base, None, trusts_code), is_adapter=not has_heads)
 
     @classmethod
     def find_adapter(cls, model_id: str, revision: str | None) -> "Checkpoint":
@@ -100,14 +103,29 @@ class Checkpoint:
         with reading(f"the GGUF file {model_id}"):
             return cls(model_id, commit, derived(file, partial(gguf.describe, file)), gguf=file)
 
-    def _only_gguf(self) -> "Checkpoint":
-        files = hub.list_files(self.model_id, self.commit) if self.commit else _listed(self.folder)
-        names = sorted(name for name in files if name.endswith(".gguf"))
-        if len(names) == 1:
-            return replace(self._locate(f"{self.model_id}/{names[0]}", self.commit), model_id=self.model_id)
-        if names:
+    def _has_own_weights(self) -> bool:
+        """The Hub is asked only if the cache cannot tell, and there is reason to doubt."""
+        if self._weight_names(_listed(self.folder)):
+            return True
+        is_usual = any(self.folder.glob("tokenizer*")) and not self.settings("adapter_config.json")
+        return bool(self.commit) and (is_usual or bool(self._weight_names(self._files())))
+
+    def _files(self) -> list[str]:
+        is_local = not self.commit or huggingface_hub.is_offline_mode()
+        return _listed(self.folder) if is_local else hub.list_files(self.model_id, str(self.commit))
+
+    def _only_gguf(self) -> "Checkpoint | None":
+        names = sorted(name for name in self._files() if name.endswith(".gguf"))
+        if len(names) > 1:
             raise StartupError(f"{self.model_id} has several GGUF files: name one, such as {self.model_id}/{names[0]}")
-        raise StartupError(f"{self.model_id} has no config.json: give --model-id a model saved by transformers")
+        return (
+            replace(self._locate(f"{self.model_id}/{names[0]}", self.commit), model_id=self.model_id) if names else None
+        )
+
+    def _checked(self) -> "Checkpoint":
+        if not self.settings("config.json"):
+            raise StartupError(f"{self.model_id} has no config.json: give --model-id a model saved by transformers")
+        return self
 
     @property
     def whole(self) -> "Checkpoint":

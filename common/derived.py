@@ -34,6 +34,7 @@ def derived(source: Path, fill: Callable[[Path], None]) -> Path:
 
 
 def write_whole(folder: Path, fill: Callable[[Path], None]) -> None:
+    folder = folder.resolve()
     unfinished = folder.with_name(f".{folder.name}.unfinished")
     shutil.rmtree(unfinished, ignore_errors=True)
     unfinished.mkdir(parents=True)

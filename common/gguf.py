@@ -12,6 +12,7 @@ Json = dict[str, Any]
 
 TABLE = "gguf_tensors.json"
 MODEL_TYPES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3moe": "qwen3_moe"}
+TURN_ENDS = "<|eot_id|>", "<|eom_id|>", "<|im_end|>"  # files often leave these to be known by name
 SIZES = {
     "context_length": "max_position_embeddings",
     "block_count": "num_hidden_layers",
@@ -78,7 +79,10 @@ def _config(family: str, fields: Json, tensors: Json) -> Json:
         rotary |= {"rope_type": scaling, "factor": fields["rope.scaling.factor"]}
         if original := fields.get("rope.scaling.original_context_length"):
             rotary["original_max_position_embeddings"] = original
-    ends = (fields.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom"))
+    elif (factor := fields.get("rope.scale_linear", 1)) > 1:
+        rotary |= {"rope_type": "linear", "factor": factor}
+    ends = [fields.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom")]
+    ends += [id_ for id_, token in enumerate(fields["tokenizer.ggml.tokens"]) if token in TURN_ENDS]
     return (
         {"num_key_value_heads": config["num_attention_heads"]}
         | config
@@ -120,6 +124,7 @@ def _entries(tensor: Any, family: str, config: Json) -> Iterator[tuple[str, Json
 
 
 def _tokenizer(family: str, fields: Json) -> Any:
+    from tokenizers import Tokenizer
     from transformers import TokenizersBackend
     from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_TOKENIZER_MAPPING, convert_gguf_tokenizer
 
@@ -135,4 +140,10 @@ def _tokenizer(family: str, fields: Json) -> Any:
     usual = {
         "add_bos_token": vocabulary["tokenizer_type"] == "llama" or vocabulary.get("pre_tokenizer_type") == "llama-bpe"
     }
-    return TokenizersBackend(tokenizer_object=convert_gguf_tokenizer(family, vocabulary)[0], **named | usual | settings)
+    described = json.loads(convert_gguf_tokenizer(family, vocabulary)[0].to_str())
+    # transformers adds tokens that the file lacks, and merges where Llama 3 takes a whole word.
+    described["added_tokens"] = [
+        token for token in described["added_tokens"] if token["id"] < len(vocabulary["tokens"])
+    ]
+    described["model"] |= {"ignore_merges": True} if vocabulary.get("pre_tokenizer_type") == "llama-bpe" else {}
+    return TokenizersBackend(tokenizer_object=Tokenizer.from_str(json.dumps(described)), **named | usual | settings)

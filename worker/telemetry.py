@@ -28,8 +28,8 @@ class Telemetry:
         return round(median(waits), 3) if waits else None
 
     def claimed(self, claim: Claim) -> None:
-        if claim.attempt > 1:
-            self.tally.count("tokenmill_takeovers_total")
+        # Also with 0, since Prometheus does not see the rise with which a series appears.
+        self.tally.count("tokenmill_takeovers_total", claim.attempt > 1)
         if claim.traceparent:
             context = context_of(claim.traceparent)
             if claim.attempt == 1:

@@ -83,6 +83,9 @@ def test_a_calibration_file_that_is_of_no_use(tiny, tmp_path, content, cause):
     assert not (tmp_path / "out").exists()
 
 
-def test_nothing_is_overwritten(tiny):
+def test_an_empty_folder_is_filled_and_nothing_is_overwritten(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    quantize(tiny, ".")
+    assert (tmp_path / "quantize_config.json").exists()
     with pytest.raises(StartupError, match="already there"):
         quantize(tiny, tiny)

@@ -96,7 +96,7 @@ class Adaptation:
         )
         count = len(tables[0]) + -len(tables[0]) % BLOCKS_STEP
         if len(chunks) in self._ops.graph_sizes:  # one graph must serve any mixture
-            count = max(count, len(chunks))
+            count = max(count, len(chunks) + -len(chunks) % BLOCKS_STEP)
         self._tables[:, :count] = torch.tensor([table + [(0, 0, 0)] * (count - len(table)) for table in tables])
         return count
 

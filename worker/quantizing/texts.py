@@ -12,14 +12,19 @@ from common.generation import Request, Sampling, Token
 from worker.engine.engine import Engine, Failure
 
 
+def opening(engine: Engine) -> list[int]:
+    """The token that starts every text, if the model has one."""
+    first = engine.vocabulary.tokenizer.encode_batch(["a"])[0].ids[:1]
+    return [id_ for id_ in first if id_ in engine.vocabulary.special_ids]
+
+
 def sample(engine: Engine, count: int, length: int) -> list[list[int]]:
     """The model's own text. Each starts from another token, so that they differ in kind."""
     tokenizer, special = engine.vocabulary.tokenizer, engine.vocabulary.special_ids
     common = [
         id_ for id_ in range(min(8192, engine.model.vocab_size, tokenizer.get_vocab_size())) if id_ not in special
     ]
-    opening = [id_ for id_ in tokenizer.encode_batch(["a"])[0].ids[:1] if id_ in special]
-    prompts = [[*opening, common[index * len(common) // count]] for index in range(count)]
+    prompts = [[*opening(engine), common[index * len(common) // count]] for index in range(count)]
     requests = [
         Request(ids, length - len(ids), Sampling(1.0, top_p=0.95, seed=seed), ignore_eos=True)
         for seed, ids in enumerate(prompts)
@@ -29,11 +34,14 @@ def sample(engine: Engine, count: int, length: int) -> list[list[int]]:
     ]
 
 
-def cut(ids: list[int], count: int, length: int) -> list[list[int]]:
+def cut(ids: list[int], count: int, length: int, opening: list[int]) -> list[list[int]]:
     """Up to `count` pieces from all over a text, which do not overlap."""
     starts = range(0, len(ids) - length + 1, length)
     count = min(count, len(starts))
-    return [ids[start : start + length] for start in (starts[index * len(starts) // count] for index in range(count))]
+    return [
+        (opening + ids[start : start + length])[:length]
+        for start in (starts[index * len(starts) // count] for index in range(count))
+    ]
 
 
 def perplexity(engine: Engine, texts: Sequence[list[int]]) -> float:

@@ -1,5 +1,6 @@
 """peft's LoRA adapters, as they are stored."""
 
+import logging
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -26,7 +27,9 @@ UNSUPPORTED = (
 )
 # These took the adapter's start out of the base's weights, so it fits only that changed base.
 BASE_CHANGING = "pissa", "olora", "corda", "loftq", "lora_ga"
-PREFIX = "base_model.model."
+PREFIX, HEAD = "base_model.model.", "lm_head.weight"
+
+log = logging.getLogger(__name__)
 
 
 class Adapter:
@@ -70,6 +73,10 @@ class Adapter:
         return self._weights.read_any(PREFIX + name)
 
     @property
+    def keeps_ties(self) -> bool:
+        return bool(self._config.get("ensure_weight_tying"))
+
+    @property
     def is_transposed(self) -> bool:
         return bool(self._config.get("fan_in_fan_out"))
 
@@ -89,30 +96,40 @@ class Merged(Weights):
         self._modules |= {base.stored_name(name): module for name, module in self._modules.items() if name in base}
         self._replaced = {name.replace(".base_layer", ""): name for name in adapter.whole_tensors}
         self._replaced |= {base.stored_name(name): own for name, own in self._replaced.items() if name in base}
+        self._kept_head: str | None = None
+        for name in self._replaced.keys() & set(base):
+            if adapter.whole_tensor(self._replaced[name]).shape != base.read_any(name).shape:
+                raise adapter.refusal(f"changes the size of {name}")
+            if re.search("embed_tokens|wte|word_embeddings[.]", name) and HEAD not in self and not adapter.keeps_ties:
+                self._kept_head = name  # peft's copy of the embedding is no longer tied to the head
+        if self.format:
+            log.warning("The layers that the adapter changes become floats: give it as --lora-adapters to avoid that")
 
     def __contains__(self, name: str) -> bool:
-        return name in self._base or name in self._replaced
+        return name in self._base or name in self._replaced or bool(self._kept_head and name == HEAD)
 
     def __iter__(self) -> Iterator[str]:
-        return iter({**dict.fromkeys(self._base), **self._replaced})
+        return iter(dict.fromkeys([*self._base, *self._replaced, *[HEAD] * bool(self._kept_head)]))
 
     def stored_name(self, name: str) -> str:
-        return name if name in self._replaced else self._base.stored_name(name)
+        return name if name in self._replaced or name == HEAD else self._base.stored_name(name)
 
     def matrix(self, name: str, num_outputs: int, num_inputs: int, part: Part, *, transposed: bool = False) -> Matrix:
-        base = self._base.matrix if self.format else super().matrix
-        if not self.format or not (module := self._modules.get(f"{name}.weight")):
-            return base(name, num_outputs, num_inputs, part, transposed=transposed)
+        packed = self.format.read(self._base, name, num_outputs, num_inputs) if self.format else None
+        if packed is None or f"{name}.weight" in self._replaced:
+            return self._floats(name, num_outputs, num_inputs, part, transposed)
+        if not (module := self._modules.get(f"{name}.weight")):
+            return part.of(packed)
         down, up = self._adapter.factors(module, num_outputs, num_inputs)
-        return as_floats(base(name, num_outputs, num_inputs, part, transposed=transposed)) + part.take(up @ down)
+        return part.take(torch.addmm(as_floats(packed).float(), up, down))
 
     def read_any(self, name: str) -> Tensor:
         if own := self._replaced.get(name):
             return self._adapter.whole_tensor(own)
-        stored = self._base.read_any(name)
+        stored = self._base.read_any(self._kept_head if self._kept_head and name == HEAD else name)
         if not (module := self._modules.get(name)):
             return stored
         weight = stored.T if self._adapter.is_transposed else stored
         down, up = self._adapter.factors(module, *weight.shape)
-        merged = torch.addmm(weight.float(), up, down).to(stored.dtype)
+        merged = torch.addmm(weight.float(), up, down)
         return merged.T if self._adapter.is_transposed else merged

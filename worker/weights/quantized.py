@@ -70,12 +70,17 @@ class Quantized:
         return replace(self, codes=self.codes[indices], scales=self.scales[indices], zeros=self.zeros[indices])
 
     def columns(self, own: range) -> "Quantized":
-        """Of weights as a checkpoint has them, whose columns are not scaled."""
         inputs = torch.arange(self.codes.shape[1]) if self.order is None else self.order
         if self.column_scales is not None:
-            inputs = inputs.where(self.column_scales > 0, len(inputs))
+            inputs = inputs.where(self.column_scales != 0, len(inputs))
         columns = inputs.argsort()[own.start : own.stop]
-        return self.from_groups(self.codes[:, columns], self.scales, self.zeros, self.bits, columns // self.group_size)
+        part = self.from_groups(self.codes[:, columns], self.scales, self.zeros, self.bits, columns // self.group_size)
+        return part if self.column_scales is None else part.scaled(self.column_scales[columns])
+
+    def scaled(self, factors: Tensor) -> "Quantized":
+        """With each input multiplied by its factor."""
+        factors = factors if self.order is None else factors[self.order]
+        return replace(self, column_scales=factors if self.column_scales is None else factors * self.column_scales)
 
     def dequantize(self) -> Tensor:
         groups = torch.arange(self.codes.shape[1], device=self.codes.device) // self.group_size

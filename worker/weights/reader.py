@@ -59,6 +59,9 @@ class Weights:
         """Part of a layer's weight. If `transposed`, its floats are stored as `[inputs, outputs]`."""
         if self.format and (packed := self.format.read(self, name, num_outputs, num_inputs)) is not None:
             return part.of(packed)
+        return self._floats(name, num_outputs, num_inputs, part, transposed)
+
+    def _floats(self, name: str, num_outputs: int, num_inputs: int, part: Part, transposed: bool) -> Tensor:
         if transposed:
             return self.read(f"{name}.weight", num_inputs, num_outputs, part=part._replace(dim=1 - part.dim)).T
         return self.read(f"{name}.weight", num_outputs, num_inputs, part=part)

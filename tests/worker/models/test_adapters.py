@@ -1,5 +1,7 @@
 """LoRA adapters against peft."""
 
+import shutil
+
 import pytest
 import torch
 
@@ -110,8 +112,21 @@ def test_another_model_s_adapter_is_refused(tiny, tmp_path):
     [("llama", {"modules_to_save": ["lm_head"]}), ("gpt2", {}), ("t5", {"target_modules": ["q", "wo"]})],
 )
 def test_an_adapter_as_the_model_is_merged_into_its_base(tmp_path, family, options):
-    reference = save_adapter(save_tiny(tmp_path / "base", family), tmp_path / "a", **options)
+    reference = save_adapter(base := save_tiny(tmp_path / "base", family), tmp_path / "a", **options)
+    shutil.copy(base / "config.json", tmp_path / "a")
     assert_as_transformers(run_all(load_engine(tmp_path / "a"), {"a": Request(IDS, 5)})["a"], reference, IDS)
+
+
+@pytest.mark.parametrize("saved", ["embed_tokens", "lm_head"])
+def test_a_trained_embedding_or_head_on_a_tied_and_quantized_base(tmp_path, saved):
+    base = save_tiny(tmp_path / "base", **WIDE, tie_word_embeddings=True)
+    folder, weights = by_compressed_tensors(base, tmp_path / "out", num_bits=4, group_size=32)
+    reference = save_adapter(oracle_with(base, weights), tmp_path / "a", modules_to_save=[saved])
+    next(weight for name, weight in reference.named_parameters() if "modules_to_save" in name).mul_(-1)
+    reference.save_pretrained(tmp_path / "a", save_embedding_layers=False)
+    edit_json(tmp_path / "a/adapter_config.json", base_model_name_or_path=str(folder))
+    tokens = run_all(load_engine(tmp_path / "a", dtype="float32"), {"a": Request(IDS, 3)})["a"]
+    assert_as_transformers(tokens, reference, IDS, atol=0.05)
 
 
 @pytest.mark.parametrize("method", ["linear", "ties", "dare_linear"])

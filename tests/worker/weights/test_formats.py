@@ -82,6 +82,15 @@ def test_weights_and_logits_are_those_of_the_tool_that_wrote_them(base, first_gp
     assert worst_error(in_shards(source_of(folder)._replace(weights=opened(folder)), 2), reference, IDS) < 0.05
 
 
+def test_awq_divides_a_plain_mlp_s_activation(tmp_path):
+    base, divisors = save_tiny(tmp_path / "base", "falcon", **WIDE, num_hidden_layers=1), torch.rand(512).half() + 0.5
+    folder, expected = by_auto_round(base, tmp_path / "out", "auto_awq")
+    edit_tensors(folder, lambda tensors: tensors.update({"transformer.h.0.mlp.act.scales": divisors}))
+    expected["transformer.h.0.mlp.dense_4h_to_h"] /= divisors
+    model = in_shards(source_of(folder)._replace(weights=opened(folder)), 2)
+    assert worst_error(model, oracle_with(base, expected), IDS) < 0.05
+
+
 def test_by_default_the_head_is_rounded_too(base, first_gptq):
     assert 0.02 < worst_error(load_engine(first_gptq[0]).model, oracle_with(base, first_gptq[1]), IDS) < 0.1
 

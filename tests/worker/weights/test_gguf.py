@@ -93,12 +93,18 @@ def test_logits(tmp_path, family, shape, kinds, bound):
     assert worst_error(load_engine(tmp_path / "model.gguf", dtype="float32").model, reference, [*range(186)]) < bound
 
 
+def test_a_file_of_floats_can_be_rounded(tmp_path):
+    write_gguf(save_tiny(tmp_path / "base", **WIDE), tmp_path / "model.gguf", "llama", [KINDS.F16])
+    assert load_engine(tmp_path / "model.gguf", quantize="int4").model.parameters.layers[0].qkv.weight.group_size == 64
+
+
 def test_its_tokenizer_and_template_need_no_torch(tmp_path):
     write_gguf(base := save_tiny(tmp_path / "base", **WIDE), tmp_path / "model.gguf", "llama", [KINDS.Q8_0])
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     find = f"import sys; sys.modules['torch'] = None; import common.checkpoint as c; c.Checkpoint.find('{tmp_path}')"
     subprocess.run([sys.executable, "-c", find], check=True)
     ours, theirs = (Model.load(Checkpoint.find(str(path)), ApiSettings()) for path in (tmp_path, base))
-    assert ours.encode_raw(f"{CORPUS}</s>", {}) == theirs.encode_raw(f"{CORPUS}</s>", {})
+    assert ours.encode_raw(f"{CORPUS}</s><|endoftext|>", {}) == theirs.encode_raw(f"{CORPUS}</s><|endoftext|>", {})
     assert ours.render_chat([{"role": "user", "content": "Hi"}], [], {}) == "<s>user: Hi</s>assistant: "
 
 

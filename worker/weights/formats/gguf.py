@@ -22,7 +22,7 @@ FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 class GgufWeights(Weights):
     def __init__(self, file: Path, table: dict[str, Any]) -> None:
         super().__init__(files=[])
-        self.format = _Blocks()
+        self.format = None if all(entry["type"] in FLOATS for entry in table.values()) else _Blocks()
         self._file = file
         self._table = table
 
@@ -64,7 +64,9 @@ class _Blocks:
 
     def read(self, weights: Weights, name: str, num_outputs: int, num_inputs: int) -> Matrix | None:
         assert isinstance(weights, GgufWeights)
-        kind, rows = weights.rows(name := f"{name}.weight")
+        if (name := f"{name}.weight") not in weights:
+            return None
+        kind, rows = weights.rows(name)
         check_shape(name, weights.shape(name), (num_outputs, num_inputs))
         if kind in FLOATS:
             return None

@@ -22,6 +22,8 @@ class Gptq:
         if f"{name}.qweight" not in weights:
             return None
         bits, groups = self.bits, groups_of(num_inputs, self.group_size)
+        if len(weights.read_any(f"{name}.qweight")) == num_words(num_inputs, 8):  # some keep a few layers finer
+            bits = 8
         codes = unpack(weights.shaped(f"{name}.qweight", num_words(num_inputs, bits), num_outputs).T, bits, num_inputs)
         scales, zeros = _grid(weights, name, num_outputs, groups, bits)
         if f"{name}.g_idx" in weights:
@@ -51,7 +53,12 @@ class Awq:
         scales, zeros = _grid(weights, name, num_outputs, groups, bits)
         # A word has its even outputs first.
         places = torch.arange(num_outputs).view(-1, 2, 16 // bits).transpose(1, 2).flatten()
-        return Quantized.from_groups(codes[places], scales, zeros[places], bits, groups)
+        matrix = Quantized.from_groups(codes[places], scales, zeros[places], bits, groups)
+        # Where an MLP has no gate, AutoAWQ divides what its activation gives.
+        for divisors in (f"{name.rpartition('.')[0]}.{activation}.scales" for activation in ("act", "gelu_impl")):
+            if divisors in weights and num_inputs > num_outputs:
+                return matrix.scaled(1 / weights.read(divisors, num_inputs).float())
+        return matrix
 
 
 def checked_groups(weights: Weights, name: str, plain: Tensor) -> Tensor:

@@ -29,7 +29,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         for seed, name in enumerate(NAMES):
             save_adapter(SMOLLM, f"{folder}/{name}", seed, r=RANK, lora_alpha=1)
-        engine = load_engine(SMOLLM, lora_adapters=[f"{name}={folder}/{name}" for name in NAMES])
+        engine = load_engine(SMOLLM, threads=None, lora_adapters=[f"{name}={folder}/{name}" for name in NAMES])
     pairs = [[tokens_per_second(engine, names) for names in ([None] * 16, NAMES * 4)] for _ in range(1 + ROUNDS)][1:]
     print(" ".join(f"{base:.0f}/{adapted:.0f}" for base, adapted in pairs))
     print(f"Four adapters cost {1 - median(adapted / base for base, adapted in pairs):.0%}")

@@ -24,8 +24,10 @@ def tokens_per_second(engine):
 
 
 def main(named):
-    engines = {kind or "bfloat16": load_engine(SMOLLM, quantize=kind) for kind in ROUNDINGS}
-    engines |= {name: load_engine(model_id) for name, _, model_id in (entry.partition("=") for entry in named)}
+    engines = {kind or "bfloat16": load_engine(SMOLLM, threads=None, quantize=kind) for kind in ROUNDINGS}
+    engines |= {
+        name: load_engine(model_id, threads=None) for name, _, model_id in (entry.partition("=") for entry in named)
+    }
     rates = [{name: tokens_per_second(engine) for name, engine in engines.items()} for _ in range(ROUNDS)]
     for name, engine in engines.items():
         size = sum(linear.weight.nbytes for layer in engine.model.parameters.layers for linear in layer.linears)

@@ -47,10 +47,10 @@ def q4_0(model_id, prompts):
 
 
 def main(model_id=SMOLLM):
-    engine = load_engine(model_id)
+    engine = load_engine(model_id, threads=None)
     exact = ours(engine)
     print(f"unquantized: {exact:.3f}")
-    results = {name: ours(load_engine(model_id, quantize=name)) for name in ("int8", "int4")}
+    results = {name: ours(load_engine(model_id, threads=None, quantize=name)) for name in ("int8", "int4")}
     torch.set_num_threads(2)
     for name, perplexity in (results | {"Q4_0": q4_0(model_id, windows(engine.vocabulary.tokenizer))}).items():
         print(f"{name}: {perplexity:.3f} ({perplexity / exact - 1:+.2%})")

@@ -1,23 +1,20 @@
 """`--ngrok`: a public address for the API, through ngrok's own SDK."""
 
 from common.errors import StartupError, first_line
+from common.extras import import_extra
 from common.listening import local_host, url_of
 from common.settings import ServeSettings
 
 
 def check_tunnel(settings: ServeSettings) -> None:
-    try:
-        import ngrok  # noqa: F401
-    except ImportError as error:
-        raise StartupError("--ngrok needs an extra: run `pip install '.[ngrok]'` in the source folder") from error
+    import_extra("ngrok", "ngrok")
     if not settings.ngrok_authtoken:
         raise StartupError("--ngrok needs a token: give it in --ngrok-authtoken")
 
 
 def open_tunnel(settings: ServeSettings) -> str:
     """Where it can be reached. It lasts as long as this process."""
-    import ngrok
-
+    ngrok = import_extra("ngrok", "ngrok")
     edge = {"proto": "labeled", "labels": f"edge:{settings.ngrok_edge}"} if settings.ngrok_edge else {}
     address = url_of(local_host(settings.hostname), settings.port)
     try:

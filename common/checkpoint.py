@@ -60,7 +60,7 @@ class Checkpoint:
 
     @classmethod
     def find(cls, model_id: str, revision: str | None = None, trusts_code: bool = False) -> "Checkpoint":
-        found = cls._locate(model_id, revision, trusts_code)
+        found = cls._locate(model_id, revision, trusts_code=trusts_code)
         config, adapter = found.settings("config.json"), found.settings("adapter_config.json")
         has_heads = "medusa_num_heads" in config or config.get("model_type") == "mlp_speculator"
         # Adapters and GGUF files often come with a copy of their model's config.
@@ -74,22 +74,25 @@ class Checkpoint:
 
     @classmethod
     def find_adapter(cls, model_id: str, revision: str | None) -> "Checkpoint":
-        if not (found := cls._locate(model_id, revision)).settings("adapter_config.json"):
+        if not (found := cls._locate(model_id, revision, "--lora-adapters")).settings("adapter_config.json"):
             raise StartupError(f"{model_id} has no adapter_config.json: give --lora-adapters one that peft has saved")
         return replace(found, is_adapter=True)
 
     @classmethod
-    def _locate(cls, model_id: str, revision: str | None, trusts_code: bool = False) -> "Checkpoint":
+    def _locate(
+        cls, model_id: str, revision: str | None, flag: str = "--model-id", trusts_code: bool = False
+    ) -> "Checkpoint":
         path = Path(model_id).expanduser()
         if path.is_dir() or (path.is_file() and path.suffix == ".gguf"):
             return cls(model_id, None, path, trusts_code) if path.is_dir() else cls._of_gguf(model_id, None, path)
         if model_id.startswith((".", "/", "~")):
-            raise StartupError(f"there is no folder or GGUF file {model_id}: give one of those, or a Hub id")
-        owner, name, *inside = *model_id.split("/"), ""
-        if file := "/".join(inside[:-1]) * model_id.endswith(".gguf"):
-            folder = hub.download(f"{owner}/{name}", revision, [glob.escape(file)], show_progress=True)
+            raise StartupError(f"there is no folder or GGUF file {model_id}: give {flag} one of those, or a Hub id")
+        in_repository = re.fullmatch(r"([^/]+/[^/]+)/(.+\.gguf)", model_id)
+        repository, file = in_repository.groups() if in_repository else (model_id, None)
+        if file:
+            folder = hub.download(repository, revision, [glob.escape(file)], show_progress=True)
         else:
-            folder = hub.download(model_id, revision, DESCRIPTIONS + ["*.py"] * trusts_code, show_progress=False)
+            folder = hub.download(repository, revision, DESCRIPTIONS + ["*.py"] * trusts_code, show_progress=False)
         if not revision:
             log.warning("%s has no pinned revision, and may change: write %s@%s", model_id, model_id, folder.name)
         return (
@@ -140,7 +143,7 @@ class Checkpoint:
 
     def draft_heads(self, named: str | None) -> "Checkpoint | None":
         if named:
-            return self._locate(*split_revision(named))
+            return self._locate(*split_revision(named), "--draft-heads")
         return self if self.base and not self.is_adapter else None
 
     def identity(self) -> str:

@@ -3,10 +3,12 @@ import os
 import pytest
 from huggingface_hub import constants
 
+from common.resources import collect_garbage_rarely
 from common.settings import ServeSettings
 from tests.support.checkpoints import save_tiny
 from tests.support.cluster import Cluster, RedisServer
 
+collect_garbage_rarely()
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 for name in ServeSettings.model_fields:
     os.environ.pop(name.upper(), None)

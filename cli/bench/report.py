@@ -2,13 +2,13 @@
 
 import argparse
 import json
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from common.errors import StartupError
+from common.extras import import_extra
 
 Row = dict[str, Any]
 PLOT_FORMATS = ".png", ".svg", ".pdf"
@@ -44,8 +44,8 @@ def check_outputs(arguments: argparse.Namespace) -> None:
             raise StartupError(f"{path} cannot be written: name a file in a folder that exists")
     if arguments.plot and arguments.plot.suffix.lower() not in PLOT_FORMATS:
         raise StartupError(f"--plot {arguments.plot} should end in one of {', '.join(PLOT_FORMATS)}")
-    if arguments.plot and not find_spec("matplotlib"):
-        raise StartupError("--plot needs the `plot` extra: pip install '.[plot]' in tokenmill's folder")
+    if arguments.plot:
+        import_extra("matplotlib", "plot")
 
 
 def write_outputs(arguments: argparse.Namespace, figures: dict[str, Any], plot: Plot) -> None:

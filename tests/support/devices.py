@@ -2,6 +2,9 @@
 
 import os
 
+# Tests run side by side, where torch's waiting threads would spin on each other's cores.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import torch
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")

@@ -6,7 +6,7 @@ from worker.loading import load
 
 
 def load_all(model_id, **settings):
-    settings = WorkerSettings(**{"device": "cpu", "threads": 2, "max_batch_total_tokens": 4096} | settings)
+    settings = WorkerSettings(**{"device": "cpu", "threads": 1, "max_batch_total_tokens": 4096} | settings)
     return load(Checkpoint.find(str(model_id), trusts_code=settings.trust_remote_code), settings)
 
 

@@ -49,6 +49,8 @@ def fit_decoder(make: Make, kernels: Kernels, page_bytes: int, capacity: Capacit
     if free is None:
         advice = _advice(make, kernels, capacity, options)
         raise StartupError(f"the largest step does not fit on {kernels.device}: {advice}")
+    if needs_warm_up(kernels):
+        gc.collect()  # the decoder that was tried
     return make(with_pages(capacity, kernels.shard.least(max(0, free) // page_bytes), options))
 
 

@@ -149,15 +149,13 @@ class Loader:
 
     def _head(self, name: str) -> Linear:
         spec, split = self.spec, self.layout.split
-        own = split.vocabularies[self.kernels.shard.rank]
-        part = Part((own.start + torch.arange(split.table_rows)).clamp(max=own[-1]))  # the extra logits are dropped
-        bias = (
-            self.weights.read(f"{spec.names.head}.bias", spec.vocab_size, part=part)
-            if Bias.HEAD in spec.biases
-            else None
-        )
-        weight = self.weights.matrix(name, spec.vocab_size, spec.hidden_size, part)
-        return self._prepare(Linear(weight, bias), self.precision.head)
+        own = Part(torch.tensor(split.vocabularies[self.kernels.shard.rank]))
+        padded = Part(torch.arange(split.table_rows).clamp(max=len(own.indices) - 1))  # the extra logits are dropped
+        head = Linear(padded.of(self.weights.matrix(name, spec.vocab_size, spec.hidden_size, own)))
+        if Bias.HEAD in spec.biases:
+            bias = self.weights.read(f"{spec.names.head}.bias", spec.vocab_size, part=own)
+            head = replace(head, bias=padded.take(bias))
+        return self._prepare(head, self.precision.head)
 
     def _positions(self, name: str) -> Linear:
         spec, offset = self.spec, self.spec.names.position_offset

@@ -26,8 +26,7 @@ def sample(engine: Engine, count: int, length: int) -> list[list[int]]:
     ]
     prompts = [[*opening(engine), common[index * len(common) // count]] for index in range(count)]
     requests = [
-        Request(ids, length - len(ids), Sampling(1.0, top_p=0.95, seed=seed), ignore_eos=True)
-        for seed, ids in enumerate(prompts)
+        Request(ids, length - len(ids), Sampling(1.0, seed=seed), ignore_eos=True) for seed, ids in enumerate(prompts)
     ]
     return [
         ids + [token.id for token in own] for ids, own in zip(prompts, _run(engine, requests, "Sampling"), strict=True)

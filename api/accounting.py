@@ -12,6 +12,7 @@ from api.feed import Feed
 from common.errors import ErrorType
 from common.metrics import Tally
 from common.queue.jobs import JobState
+from common.queue.keys import brief
 from common.tracing import context_of, traceparent_of, tracer
 
 FAILURES = {
@@ -52,7 +53,7 @@ class Account:
         self._validating.end()
         self.headers |= {"x-compute-type": compute_type, "x-compute-characters": str(order.characters)}
         self._fields |= {
-            "job": job_id[:20],  # enough to find it in the logs, but not to read it
+            "job": brief(job_id),
             "seed": str(order.requests[0].sampling.seed),
             "validation_time": time.perf_counter() - self._began,
             "prompt_tokens": sum(len(request.prompt) for request in order.requests),

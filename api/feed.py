@@ -30,6 +30,9 @@ class Pacer:
         return self._next_turn - now
 
 
+PACER = Pacer()  # one for the process, whose core it spares
+
+
 class Feed:
     """Gives each event once and in order, whatever the subscription drops or repeats."""
 
@@ -40,7 +43,6 @@ class Feed:
         self.subscribed = asyncio.Event()
         self.ended = False
         self.num_accepted_drafts = 0
-        self.pacer = Pacer()  # the relay puts in the one that all its feeds share
         self._patience_s = patience_s
         self._mailbox: deque[bytes] = deque(maxlen=MAILBOX_MESSAGES)
         self._stirred = asyncio.Event()
@@ -82,7 +84,7 @@ class Feed:
                 if not (self._behind or self._mailbox or self._silent or self.failure):
                     self._stirred.clear()
                     await self._stirred.wait()
-                if (wait_s := self.pacer.wait_s()) > 0:
+                if (wait_s := PACER.wait_s()) > 0:
                     await asyncio.sleep(wait_s)
                 if self.failure:
                     raise self.failure

@@ -9,7 +9,7 @@ from typing import NoReturn
 from redis.asyncio import Redis
 
 from api.errors import ApiError, redis_unavailable
-from api.feed import Feed, Pacer
+from api.feed import Feed
 from common.errors import ErrorType
 from common.queue.connection import TIMEOUT_S, Outages
 from common.queue.jobs import Jobs
@@ -24,7 +24,6 @@ class Relay:
         self.draining = asyncio.Event()
         self._outages = outages
         self._subscriber = Subscriber(redis, outages)
-        self._pacer = Pacer()
         self._feeds: set[Feed] = set()
 
     async def run(self) -> None:
@@ -35,7 +34,6 @@ class Relay:
         channel = feed.jobs.key(Key.EVENTS, feed.job_id)
         self._subscriber.subscribe(channel, feed)
         self._feeds.add(feed)
-        feed.pacer = self._pacer
         try:
             try:
                 async with asyncio.timeout(TIMEOUT_S):

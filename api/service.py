@@ -41,7 +41,7 @@ class Service:
         self.id = secrets.token_hex(8)
         self.settings = settings
         self.models = {model.id: model for model in models}
-        self.pools = {model.id: model.pool for model in models}
+        self.pool_ids = {model.id: model.pool for model in models}
         self.redis = redis
         self.outages = Outages()
         self.tally = Tally(_length_buckets(models[0]))

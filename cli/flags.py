@@ -38,7 +38,7 @@ def add_flags(parser: argparse.ArgumentParser, settings: type[Settings], only: C
             if only and name not in only:
                 continue
             default = f" [{_default(field)}]" if _default(field) else ""
-            choices = _choices(field.annotation)
+            choices = choices_of(field.annotation)
             group.add_argument(
                 flag(name),
                 *SHORT_FLAGS.get(name, []),
@@ -85,7 +85,7 @@ def reference_page(settings: type[Settings]) -> str:
     for title, fields in _groups(settings):
         lines += [f"## {title}", "", "| Flag | Default | Meaning |", "|---|---|---|"]
         for name, field in fields.items():
-            choices = ", ".join(f"`{choice}`" for choice in _choices(field.annotation))
+            choices = ", ".join(f"`{choice}`" for choice in choices_of(field.annotation))
             meaning = f"{choices}. {field.description}" if choices else field.description
             lines.append(f"| `{flag(name)}` | {_default(field)} | {meaning} |")
         lines.append("")
@@ -100,10 +100,10 @@ def _groups(settings: type[Settings]) -> Iterator[tuple[str, dict[str, FieldInfo
             yield str(cls.__doc__), {name: cls.model_fields[name] for name in names}
 
 
-def _choices(annotation: Any) -> list[str]:
+def choices_of(annotation: Any) -> list[str]:
     if typing.get_origin(annotation) is Literal:
         return list(typing.get_args(annotation))
-    return [choice for part in typing.get_args(annotation) for choice in _choices(part)]
+    return [choice for part in typing.get_args(annotation) for choice in choices_of(part)]
 
 
 def _default(field: FieldInfo) -> str:

@@ -5,6 +5,7 @@ import difflib
 import logging
 import os
 import platform
+import signal
 import sys
 from collections.abc import Callable
 from importlib import metadata
@@ -20,7 +21,7 @@ from common.logs import configure_logs
 from common.resources import collect_garbage_rarely
 from common.settings import ApiSettings, ServeSettings, Settings, WorkerSettings
 
-INTERRUPTED = 130
+KILLED_BY = 128  # plus the signal's number, as shells tell it
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +60,8 @@ ROLES = {
 
 
 def main() -> None:
+    if os.getpid() == 1:  # a container's first process gets no signal that it does not handle
+        signal.signal(signal.SIGTERM, lambda number, _: os._exit(KILLED_BY + number))
     collect_garbage_rarely()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would compete with the kernels'
@@ -71,7 +74,7 @@ def main() -> None:
         print(f"tokenmill: {error}", file=sys.stderr)
         sys.exit(STARTUP_FAILED)
     except KeyboardInterrupt:
-        sys.exit(INTERRUPTED)
+        sys.exit(KILLED_BY + signal.SIGINT)
 
 
 def parse(arguments: list[str]) -> tuple[Callable[[Any], None], Settings | argparse.Namespace]:
@@ -103,9 +106,9 @@ def parse(arguments: list[str]) -> tuple[Callable[[Any], None], Settings | argpa
 
 
 def _print_completion(arguments: argparse.Namespace) -> None:
-    import shtab
+    from cli.completion import script
 
-    print(shtab.complete(_parser(), arguments.shell))
+    print(script(_parser(), arguments.shell))
 
 
 def _parser() -> Parser:

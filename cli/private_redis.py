@@ -15,6 +15,7 @@ from urllib.parse import quote
 from filelock import FileLock, Timeout
 
 from common.errors import StartupError
+from common.extras import install_command
 from common.queue.connection import MIN_MAJOR_VERSION
 
 SERVERS = ("redis-server", "valkey-server")
@@ -44,6 +45,7 @@ class PrivateRedis:
             "dir": str(self.folder),
             "logfile": str(self.log),
             "appendonly": "yes",
+            "aof-use-rdb-preamble": "no",  # Redis and Valkey read each other's commands, but not their snapshots
             "save": "",
             "hz": "4",  # at the default of 10, its timer is much of an idle pool's work
         }
@@ -90,7 +92,7 @@ def find_server() -> str:
     except ImportError as error:
         raise StartupError(
             f"there is no redis-server or valkey-server {MIN_MAJOR_VERSION}.0 or later on PATH: "
-            "install one, or run `pip install '.[embedded]'` in the source folder, or set --redis-url"
+            f"install one, or set --redis-url, or run {install_command('embedded')}"
         ) from error
     return str(get_binary_path())
 

@@ -26,7 +26,7 @@ def run_status(url: str, api_key: str | None, *, watch: bool) -> None:
                 lines = [line[:width] for line in lines[: height - 1]]
             print(CLEAR * sys.stdout.isatty() + "\n".join(lines), flush=True)
             time.sleep(1)
-        print("\n".join(_lines(_fetch(client, url))))
+        print("\n".join(_lines(_fetch(client, url))), flush=True)
 
 
 def _fetch(client: httpx2.Client, url: str) -> Any:
@@ -40,48 +40,43 @@ def _fetch(client: httpx2.Client, url: str) -> Any:
         raise StartupError(
             f"{url} answers with {response.status_code}: {mends.get(response.status_code, response.text)}"
         )
+    if not (isinstance(reply, dict) and reply.keys() >= {"models", "batches"}):
+        raise StartupError(f"what answers at {url} is not tokenmill: give --url")
     return reply
 
 
 def _lines(pool: Any) -> list[str]:
-    lines = []
-    for model in pool["models"]:
-        workers = [
-            [
-                own["id"],
-                f"{own['device']}, {own['dtype']}",
-                own["running"],
-                own["waiting"],
-                f"{own['tokens_per_second']:.0f}",
-                f"{own['cache_usage']:.1%}",
-            ]
-            for own in model["workers"]
-        ]
-        queues = [
-            [lane, own["depth"], own["unclaimed"], f"{own['age_s']:.1f} s"] for lane, own in model["queues"].items()
-        ]
-        jobs = [
-            [
-                own["id"][13:20],
-                own["status"],
-                own["worker"] or "-",
-                own["attempts"],
-                own["generated_tokens"],
-                own["text"],
-            ]
-            for own in model["jobs"]
-        ]
-        lines += [
-            model["id"] + "".join(f" + {name}" for name in model["adapters"]) + ": no live worker" * (not workers),
-            "",
-        ]
-        lines += _table(["Worker", "Runs on", "Running", "Waiting", "Tokens/s", "Cache"], workers)
-        lines += _table(["Lane", "Sequences", "Unclaimed", "Longest wait"], queues)
-        lines += _table(["Job", "Status", "Worker", "Attempts", "Tokens", "Latest text"], jobs)
+    """Jobs come last, since a short terminal cuts off the end."""
+    lines = [line for model in pool["models"] for line in _model(model)]
     batches = [[own["id"][:13], own["status"], *own["request_counts"].values()] for own in pool["batches"]]
     lines += _table(["Batch", "Status", "Lines", "Completed", "Failed"], batches)
+    jobs = [
+        [own["brief_id"], own["status"], own["worker"] or "-", own["attempts"], own["generated_tokens"], own["text"]]
+        for model in pool["models"]
+        for own in model["jobs"]
+    ]
+    lines += _table(["Job", "Status", "Worker", "Attempts", "Tokens", "Latest text"], jobs)
     # A model's text must not steer the terminal.
     return ["".join(letter if letter.isprintable() else " " for letter in line) for line in lines]
+
+
+def _model(model: Any) -> Iterator[str]:
+    workers = [
+        [
+            own["id"],
+            f"{own['device']}, {own['dtype']}",
+            str(own["running"]) + ("" if own["accepting"] else ", takes no more"),
+            own["waiting"],
+            f"{own['tokens_per_second']:.0f}",
+            f"{own['cache_usage']:.1%}",
+        ]
+        for own in model["workers"]
+    ]
+    queues = [[lane, own["depth"], own["unclaimed"], f"{own['age_s']:.1f} s"] for lane, own in model["queues"].items()]
+    yield " + ".join([model["id"], *model["adapters"]]) + ("" if workers else ": no live worker")
+    yield ""
+    yield from _table(["Worker", "Runs on", "Running", "Waiting", "Tokens/s", "Cache"], workers)
+    yield from _table(["Lane", "Sequences", "Unclaimed", "Longest wait"], queues)
 
 
 def _table(titles: list[str], rows: Sequence[Sequence[object]]) -> Iterator[str]:

@@ -102,4 +102,4 @@ class StepReport(NamedTuple):
     num_admitted: int
     plan_s: float
     forward_s: float
-    decode_s: float
+    detokenize_s: float

@@ -5,7 +5,8 @@ WORKDIR /src
 COPY constraints.txt .
 # Give PyTorch's index of CPU builds for a smaller image: its default build brings gigabytes of CUDA.
 ARG TORCH_INDEX_URL=""
-RUN pip install --no-cache-dir --no-deps -c constraints.txt ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} torch
+RUN pip install --no-cache-dir --no-deps -c constraints.txt ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} torch \
+    && pip install --no-cache-dir -c constraints.txt torch
 COPY . .
 RUN pip install --no-cache-dir -c constraints.txt . \
     && useradd --uid 1000 --create-home tokenmill \

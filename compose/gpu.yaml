@@ -1,6 +1,7 @@
 # docker compose -f compose/compose.yaml -f compose/gpu.yaml up --scale worker=4
 services:
   worker:
+    image: tokenmill-worker-gpu # or the CPU's image would be taken for it
     build:
       dockerfile: compose/gpu.Dockerfile
     environment:

@@ -10,7 +10,7 @@ from common.grammars import deepen_stacks
 from common.queue.claims import Claim
 from common.queue.messages import Lane
 from worker.engine.engine import Failure
-from worker.engine.grammar import Constraint
+from worker.engine.grammar import GrammarConstraint
 from worker.engine.live import GrammarFailed
 from worker.engine.sequence import Priority
 from worker.loading import Loaded
@@ -19,7 +19,7 @@ from worker.models.context import Sight
 BUSY_S = 0.05
 MAX_LOOKS = 2  # sequences that wait for the tower. More are left to other workers
 
-Prepared = tuple[Constraint | None, Sight | None] | Failure
+Prepared = tuple[GrammarConstraint | None, Sight | None] | Failure
 
 
 class Intake:

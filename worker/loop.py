@@ -47,11 +47,11 @@ class Loop:
         self._intake = Intake(loaded, self._wake.set)
         self._over: list[Claim] = []
         self._phase = Phase.SERVING
-        self._work_may_wait = True
+        self._may_find_work = True
         self._starved_s = 0.0
 
     def look_for_work(self) -> None:
-        self._work_may_wait = True
+        self._may_find_work = True
         self._wake.set()
 
     def on_subscribed(self) -> None:
@@ -83,8 +83,8 @@ class Loop:
         outcomes = await asyncio.get_running_loop().run_in_executor(self._compute, self._engine.step)
         self.stepping = False
         self.num_tokens += len(outcomes)
-        began, moved = time.perf_counter(), self._scheduler.num_background_tokens > num_background_tokens
-        self._starved_s = 0.0 if moved else self._starved_s + began - launched
+        ended, moved = time.perf_counter(), self._scheduler.num_background_tokens > num_background_tokens
+        self._starved_s = 0.0 if moved else self._starved_s + ended - launched
 
         advanced = [(claim, outcome) for id_, outcome in outcomes if (claim := self.ledger.claims.get(id_))]
         self.ledger.record(outcomes)
@@ -92,7 +92,7 @@ class Loop:
             self.telemetry.advanced(claim, outcome)
         if report := self._engine.last_step:
             failed = any(isinstance(outcome, Failure) for _, outcome in outcomes)
-            self.telemetry.stepped(report, failed=failed, delivery_s=time.perf_counter() - began)
+            self.telemetry.stepped(report, failed=failed, delivery_s=time.perf_counter() - ended)
 
         for claim in {claim for claim, _ in advanced if claim.on_trial}:
             claim.on_trial = False
@@ -102,7 +102,7 @@ class Loop:
                 await self.ledger.store()
 
     async def _take_work(self) -> None:
-        if not self._work_may_wait or self._intake.is_busy:
+        if not self._may_find_work or self._intake.is_busy:
             return
         interactive, background = self._scheduler.room(Priority.INTERACTIVE), self._scheduler.room(Priority.BACKGROUND)
         self.accepting = interactive.sequences > 0 and interactive.cache_tokens > 0
@@ -112,9 +112,9 @@ class Loop:
             self._starved_s = 0.0
             await self._relieve_background()
         elif min(interactive) > 0:
-            self._work_may_wait = False  # before the call, so that a wake-up during it is not lost
+            self._may_find_work = False  # before the call, so that a wake-up during it is not lost
             if await self._claim(interactive, background):
-                self._work_may_wait = True
+                self._may_find_work = True
             elif not self._background():
                 self._starved_s = 0.0  # none is waiting
 

@@ -55,12 +55,12 @@ class Telemetry:
             span.end()
 
     def stepped(self, step: StepReport, *, failed: bool, delivery_s: float) -> None:
-        tally, method, total_s = self.tally, step.method, step.plan_s + step.forward_s + step.decode_s
+        tally, method, total_s = self.tally, step.method, step.plan_s + step.forward_s + step.detokenize_s
         tally.count("tgi_batch_inference_count", method=method)
         tally.count("tgi_batch_inference_failure" if failed else "tgi_batch_inference_success", method=method)
         tally.observe("tgi_batch_inference_duration", total_s, method=method)
         tally.observe("tgi_batch_forward_duration", step.forward_s, method=method)
-        tally.observe("tgi_batch_decode_duration", step.decode_s, method=method)
+        tally.observe("tgi_batch_decode_duration", step.detokenize_s, method=method)
         tally.observe("tgi_batch_filter_duration", delivery_s, method=method)
         if step.num_admitted:
             tally.observe("tgi_batch_next_size", step.num_admitted)

@@ -16,6 +16,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2 # for Redis, docker-compose and actionlint
       - name: The tag names the version
         run: test "$GITHUB_REF_NAME" = "v$(python -c 'import common; print(common.VERSION)')"
       - run: .ci/run

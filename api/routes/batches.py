@@ -13,7 +13,7 @@ from api.dialects.schemas import replies
 from api.errors import ApiError, invalid, not_found
 from api.replies import JsonResponse
 from api.routes.dependencies import ServiceDep
-from api.routes.pages import page
+from api.routes.paging import page
 from api.service import Service
 from api.tasks.batches import KEEP_S
 from common.errors import ErrorType
@@ -47,7 +47,7 @@ async def create_batch(
             **body.model_dump(),
             created_at=now,
             expires_at=expires_at,
-            pools=service.pools,
+            pools=service.pool_ids,
             secret=secrets.token_hex(),
         )
         try:
@@ -63,12 +63,7 @@ async def create_batch(
 async def list_batches(
     service: ServiceDep, after: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20
 ) -> Response:
-    items = []
-    async for batch in service.batches.newest_first(after):
-        items.append(describe_batch(batch))
-        if len(items) > limit:
-            break
-    return page(items, limit)
+    return page([describe_batch(batch) for batch in await service.batches.newest(limit + 1, after)], limit)
 
 
 @router.get("/{batch_id}")

@@ -15,7 +15,7 @@ from api.dialects.schemas import replies
 from api.errors import invalid, not_found
 from api.replies import JsonResponse
 from api.routes.dependencies import ServiceDep
-from api.routes.pages import page
+from api.routes.paging import page
 from api.service import Service
 from common.queue.files import ID_PREFIX, File, StoreFull
 

@@ -24,6 +24,7 @@ from api.feed import Feed
 from api.replies import Client, Exchange, JsonResponse
 from api.results import describe
 from api.routes.dependencies import ServiceDep
+from common.queue.keys import brief
 from common.queue.messages import Lane
 from common.settings import ApiSettings
 from common.tracing import context_of, traceparent_of, tracer
@@ -75,7 +76,7 @@ async def submit_job(
     with tracer.start_span("submit_job", context_of(traceparent)) as span:
         await service.enqueue(replace(job, id=job_id, webhook_url=body.webhook_url, traceparent=traceparent_of(span)))
     service.tally.count("tokenmill_jobs_submitted_total", lane=job.lane)
-    log.info("submit_job succeeded", extra={"fields": {"job": job_id[:20], "lane": job.lane}})
+    log.info("submit_job succeeded", extra={"fields": {"job": brief(job_id), "lane": job.lane}})
     return JsonResponse(describe(job_id, await service.read(job_id)), 202, {"location": f"/jobs/{job_id}"})
 
 
@@ -110,15 +111,20 @@ async def stream_job(job_id: str, service: ServiceDep, last_event_id: Annotated[
     return Exchange(carry_out)
 
 
+@router.post("/jobs/{job_id}/cancel", responses=replies(schemas.Job))
+async def cancel_job(job_id: str, service: ServiceDep) -> Response:
+    """A job that has ended stays as it is."""
+    await service.cancel(job_id)
+    return JsonResponse(describe(job_id, await service.read(job_id)))
+
+
 @router.delete("/jobs/{job_id}", responses=replies(schemas.Job))
 async def delete_job(job_id: str, service: ServiceDep) -> Response:
     """Cancels a job that has not ended, and erases one that has."""
     state = await service.read(job_id)
-    if state.status.is_final:
-        await service.pool_of(job_id).erase(job_id)
-    else:
-        await service.cancel(job_id)
-        state = await service.read(job_id)
+    if not state.status.is_final:
+        return await cancel_job(job_id, service)
+    await service.pool_of(job_id).erase(job_id)
     return JsonResponse(describe(job_id, state))
 
 

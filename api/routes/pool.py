@@ -1,6 +1,5 @@
 """The pool at a glance, and the page that shows it."""
 
-from contextlib import aclosing
 from functools import cache
 from importlib.resources import files
 from pathlib import PurePath
@@ -18,7 +17,7 @@ from api.routes.dependencies import ServiceDep
 from api.service import Service
 from common.errors import ErrorType
 
-NUM_BATCHES = 5
+MAX_UNFINISHED, NUM_NEWEST = 20, 5  # batches
 TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 HEADERS = {
     "content-security-policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; form-action 'none'",
@@ -38,19 +37,14 @@ def page_files() -> dict[str, bytes]:
 
 @router.get("/pool")
 async def pool(request: Request, service: ServiceDep) -> Response:
-    """Each model's workers, queues and recent jobs, and the newest batches. Not for other sites' pages."""
+    """Each model's workers, queues and recent jobs, and unfinished and new batches. Not for other sites' pages."""
     origin = request.headers.get("origin")
     if origin and origin not in service.settings.cors_allow_origin:  # it would give them everyone's job ids
         raise ApiError(ErrorType.UNAUTHORIZED, "Only the origins that --cors-allow-origin names may read /pool")
-    batches = []
-    async with aclosing(service.batches.newest_first(None)) as newest:
-        async for batch in newest:
-            batches.append(describe_batch(batch))
-            if len(batches) == NUM_BATCHES:
-                break
-    return JsonResponse(
-        {"models": [await _describe(service, model) for model in await service.offered()], "batches": batches}
-    )
+    unfinished = sorted(await service.batches.unfinished(), key=lambda batch: batch.spec.created_at)[:MAX_UNFINISHED]
+    batches = {batch.id: describe_batch(batch) for batch in unfinished + await service.batches.newest(NUM_NEWEST)}
+    models = [await _describe(service, model) for model in await service.offered()]
+    return JsonResponse({"models": models, "batches": list(batches.values())})
 
 
 @router.get("/ui", include_in_schema=False)

@@ -36,7 +36,7 @@ class BatchRunner:
             if (
                 batch is None
                 or batch.status.is_final
-                or not await self._batches.may_work_on(batch, self._service.pools)
+                or not await self._batches.may_work_on(batch, self._service.pool_ids)
             ):
                 return
             if batch.status is BatchStatus.VALIDATING:

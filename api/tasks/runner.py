@@ -28,7 +28,7 @@ class Tasks:
         self._service = service
         self._arq = ArqRedis(service.redis.connection_pool, msgspec.msgpack.encode, msgspec.msgpack.decode)
         self._webhook_queue = service.directory.key(Key.TASKS, "webhooks")
-        self._batch_queue = service.directory.key(Key.TASKS, digest(" ".join(service.pools.values())))
+        self._batch_queue = service.directory.key(Key.TASKS, digest(" ".join(service.pool_ids.values())))
         self._batches = BatchRunner(service)
 
     async def run(self) -> None:
@@ -60,7 +60,7 @@ class Tasks:
 
     async def _sweep_batches(self) -> None:
         for batch in await self._service.batches.unfinished():
-            if await self._service.batches.may_work_on(batch, self._service.pools):
+            if await self._service.batches.may_work_on(batch, self._service.pool_ids):
                 options: dict[str, Any] = {"_queue_name": self._batch_queue, "_expires": BATCH_TIMEOUT_S}
                 try:
                     await self._arq.enqueue_job("advance_batch", batch.id, _job_id=batch.id, **options)

@@ -13,7 +13,7 @@ export class Refusal extends Error {
 }
 
 export async function call(method, path, { body, headers = {}, signal } = {}) {
-  const key = find("#key").value.trim();
+  const key = String.fromCharCode(...new TextEncoder().encode(find("#key").value.trim())); // a header is bytes
   const response = await fetch(path, {
     method,
     signal,
@@ -73,5 +73,5 @@ export function asCurl(path, body) {
   const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
   const key = find("#key").value ? ' -H "Authorization: Bearer $API_KEY"' : "";
   const url = quoted(new URL(path, location.href).href);
-  return `curl -N ${url} -H 'Content-Type: application/json'${key} \\\n  -d ${quoted(JSON.stringify(body))}`;
+  return `curl -N ${url} -H 'Content-Type: application/json'${key} -d @- <<'END'\n${JSON.stringify(body)}\nEND\n`; // an image is too long for an argument
 }

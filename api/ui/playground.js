@@ -4,6 +4,7 @@ import { asCurl, call, follow } from "./client.js";
 import { element, find, number } from "./dom.js";
 
 const NUMBERS = ["max_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "seed"];
+const IMAGE_BYTES = 400_000, IMAGE_SIDE = 1024;
 const form = find("#request");
 const fields = form.elements;
 const transcript = find("#transcript");
@@ -35,8 +36,18 @@ function fitToModel() {
   find("#system-field").hidden = fields.mode.value !== "chat";
 }
 
-function readImage() {
-  const [file] = fields.image.files;
+/** As a data URL. A photograph is shrunk, to fit the limit on a request's size. */
+async function readImage() {
+  let [file] = fields.image.files;
+  if (file?.size > IMAGE_BYTES) {
+    const image = await createImageBitmap(file);
+    const scale = Math.min(1, IMAGE_SIDE / Math.max(image.width, image.height));
+    const canvas = new OffscreenCanvas(Math.ceil(scale * image.width), Math.ceil(scale * image.height));
+    const pen = Object.assign(canvas.getContext("2d"), { fillStyle: "white", imageSmoothingQuality: "high" });
+    pen.fillRect(0, 0, canvas.width, canvas.height);
+    pen.drawImage(image, 0, 0, canvas.width, canvas.height);
+    file = await canvas.convertToBlob({ type: "image/jpeg", quality: 0.85 });
+  }
   return file && new Promise((resolve, reject) => {
     const reader = Object.assign(new FileReader(), { onload: () => resolve(reader.result), onerror: () => reject(reader.error) });
     reader.readAsDataURL(file);
@@ -93,6 +104,19 @@ async function stream(jobId, signal, reply, began) {
   }
 }
 
+/** Stopping waits for no answer. It cancels the job as soon as that has an id. */
+function submit(body, signal) {
+  signal.throwIfAborted();
+  const id = call("POST", "jobs", { body }).then(async (response) => (await response.json()).id);
+  return new Promise((resolve, reject) => {
+    id.then(resolve, reject);
+    signal.addEventListener("abort", () => {
+      reject(signal.reason);
+      id.then((id) => call("POST", `jobs/${id}/cancel`)).catch(() => {}); // if that fails, the job only runs to its end
+    });
+  });
+}
+
 async function send() {
   const stopper = (running = new AbortController());
   const text = fields.prompt.value;
@@ -104,9 +128,7 @@ async function send() {
     const began = performance.now();
     body = lastBody = bodyOf(text, image);
     find("#figures").textContent = "Waiting for the first token…";
-    const { id } = await (await call("POST", "jobs", { body: { ...body, priority: "interactive" } })).json();
-    const cancel = () => call("DELETE", `jobs/${id}`).catch(() => {}); // if that fails, the job only runs to its end
-    stopper.signal.aborted ? cancel() : stopper.signal.addEventListener("abort", cancel);
+    const id = await submit({ ...body, priority: "interactive" }, stopper.signal);
     const given = [...(image ? [element("img", { src: image, alt: "Your image" })] : []), text];
     if (body.messages) {
       show(transcript, element("div", { className: "turn user" }, ...given));
@@ -121,7 +143,7 @@ async function send() {
   }
   if (reply?.isConnected && body.messages) {
     const content = [...reply.querySelectorAll(".token")].map((span) => span.textContent).join("");
-    history.push(body.messages.at(-1), { role: "assistant", content });
+    if (content) history.push(body.messages.at(-1), { role: "assistant", content });
   }
   running = null;
   find("#send").disabled = false;
@@ -148,7 +170,7 @@ form.addEventListener("submit", (event) => {
   if (!running) send();
 });
 form.addEventListener("invalid", () => (find("details").open = true), true);
-form.addEventListener("keydown", (event) => {
+document.addEventListener("keydown", (event) => {
   if (event.key === "Escape") running?.abort();
   if (event.target === fields.prompt && event.key === "Enter" && !event.shiftKey && !event.isComposing) {
     event.preventDefault();

@@ -7,8 +7,8 @@ import { element, find, number } from "./dom.js";
 const [throughput, firstToken, gap] = ["#throughput", "#first-token", "#gap"].map((id) => chart(find(id)));
 const sum = (values) => values.reduce((a, b) => a + b, 0);
 const bar = (value, max, text) => element("span", {}, element("progress", { value, max: max || 1, ariaLabel: text }), text);
-const cancelButton = (id, method, path) =>
-  element("button", { ariaLabel: `Cancel ${id}`, onclick: () => call(method, path).catch(({ message }) => (find("#connection").textContent = message)) }, "Cancel");
+const cancelButton = (id, path) =>
+  element("button", { ariaLabel: `Cancel ${id}`, onclick: () => call("POST", `${path}/cancel`).catch(({ message }) => (find("#connection").textContent = message)) }, "Cancel");
 
 /** Rows and cells that have not changed stay as they are, so a focused button keeps its focus. */
 function fill(table, items, columns, whenEmpty) {
@@ -58,12 +58,12 @@ export function showPool({ models, batches }) {
   });
 
   fill(find("#jobs"), models.flatMap((model) => model.jobs), {
-    Job: (job) => job.id.slice(13, 20),
+    Job: (job) => job.brief_id,
     Status: (job) => job.status + (job.attempts > 1 ? `, attempt ${job.attempts}` : ""),
     Worker: (job) => job.worker ?? "–",
     Tokens: (job) => number(job.generated_tokens),
     "Latest text": (job) => job.text,
-    Action: (job) => (["queued", "running"].includes(job.status) ? cancelButton(job.id.slice(13, 20), "DELETE", `jobs/${job.id}`) : ""),
+    Action: (job) => (["queued", "running"].includes(job.status) ? cancelButton(job.brief_id, `jobs/${job.id}`) : ""),
   }, "None yet.");
 
   fill(find("#batches"), batches, {
@@ -71,6 +71,6 @@ export function showPool({ models, batches }) {
     Status: (batch) => batch.status.replace("_", " "),
     Lines: ({ request_counts: { completed, failed, total } }) => bar(completed + failed, total, `${number(completed + failed)} of ${number(total)}`),
     Failed: (batch) => number(batch.request_counts.failed),
-    Action: (batch) => (["validating", "in_progress"].includes(batch.status) ? cancelButton(batch.id.slice(0, 13), "POST", `v1/batches/${batch.id}/cancel`) : ""),
+    Action: (batch) => (["validating", "in_progress"].includes(batch.status) ? cancelButton(batch.id.slice(0, 13), `v1/batches/${batch.id}`) : ""),
   }, "None yet.");
 }

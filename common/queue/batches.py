@@ -1,7 +1,7 @@
 """Batches. A line waits in a list, runs in a window, and leaves that with its answer, each by one atomic move."""
 
 from collections import Counter
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
@@ -106,13 +106,17 @@ class Batches(Keyspace):
         fields = {name.decode(): value.decode() for name, value in stored.items()}
         return Batch(batch_id, spec, BatchStatus(fields["status"]), fields)
 
-    async def newest_first(self, after: str | None = None) -> AsyncGenerator[Batch, None]:
+    async def newest(self, count: int, after: str | None = None) -> list[Batch]:
         ids = [id_.decode() for id_ in await self.redis.zrange(self.key(Key.BATCHES), 0, -1, desc=True)]
+        batches: list[Batch] = []
         for batch_id in ids[ids.index(after) + 1 :] if after in ids else ids:
+            if len(batches) == count:
+                break
             if batch := await self.get(batch_id):
-                yield batch
+                batches.append(batch)
             else:
                 await self.redis.zrem(self.key(Key.BATCHES), batch_id)
+        return batches
 
     async def unfinished(self) -> list[Batch]:
         batches = [await self.get(id_.decode()) for id_ in await self.redis.smembers(self.key(Key.OPEN_BATCHES))]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from common.generation import Request
 from common.queue.affinity import prefix_hashes
-from common.queue.keys import Key
+from common.queue.keys import Key, brief
 from common.queue.keyspace import Argument, Keyspace, counted
 from common.queue.messages import (
     Aborted,
@@ -45,8 +45,8 @@ class Glance:
     """A job, as a list shows it."""
 
     id: str
+    brief_id: str
     status: str
-    priority: str
     worker: str | None
     attempts: int
     created_at: float
@@ -142,13 +142,21 @@ class Jobs(Keyspace):
 
     async def recent(self) -> list[Glance]:
         """The newest jobs, and some of those that are running."""
-        glances, fields = [], ("status", "lane", "worker", "attempts", "created")
+        glances, fields = [], ("status", "worker", "attempts", "created")
         for id_, values, length, log in await self._run("recent", GLANCED_JOBS, GLANCED_EVENTS, *counted(fields)):
-            status, lane, worker, attempts, created_ms = (value and value.decode() for value in values)
+            status, worker, attempts, created_ms = (value and value.decode() for value in values)
             events = [event for event in map(decode_event, log) if not isinstance(event, Aborted)]
-            text = "".join(event.token.text for event in events if not (event.sequence or event.token.special))
-            sizes = int(attempts), int(created_ms) / 1000, length - (len(log) - len(events))
-            glances.append(Glance(id_.decode(), status, lane, worker, *sizes, text))
+            glance = Glance(
+                id=id_.decode(),
+                brief_id=brief(id_.decode()),
+                status=status,
+                worker=worker,
+                attempts=int(attempts),
+                created_at=int(created_ms) / 1000,
+                generated_tokens=length - (len(log) - len(events)),
+                text="".join(event.token.text for event in events if not (event.sequence or event.token.special)),
+            )
+            glances.append(glance)
         return glances
 
     async def statuses(self, job_ids: Sequence[str]) -> list[Status | None]:

@@ -66,6 +66,11 @@ def new_job_id(pool: str, secret: str | None = None) -> str:
     return f"{pool}-{digest(secret or secrets.token_hex())}"
 
 
+def brief(job_id: str) -> str:
+    """Enough to tell a job from others in a log or a list, but not to read it."""
+    return job_id.partition("-")[2][:7]
+
+
 def pool_of(job_id: str) -> str | None:
     """None unless the text has the form of an id, so that nothing else from a URL gets into a key."""
     match = _JOB_ID.fullmatch(job_id)

@@ -91,6 +91,8 @@ def test_dead_children_are_restarted_and_two_models_are_served(tmp_path, tiny):
     log = (tmp_path / "log").read_text()
     for name in "Redis", "Worker 1", "Worker 2", "The API":
         assert f"{name} was killed by SIGKILL, which is what the system sends when memory runs out" in log
+    # Commands only: Redis cannot read Valkey's snapshots, nor an older Redis a newer one's.
+    assert {path.suffix for path in tmp_path.glob("data/redis/appendonlydir/*")} == {".aof", ".manifest"}
 
 
 def test_queued_requests_are_finished_before_serve_stops(tmp_path, tiny):

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -12,6 +13,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import httpx2
+import psutil
 import pytest
 import redis
 import yaml
@@ -36,6 +38,7 @@ def test_every_file_is_valid_and_names_only_what_there_is():
         "services"
     ]
     assert "ports" not in services["redis"]
+    assert services["worker"]["image"] != "tokenmill-worker"
     for role in "api", "worker":
         assert services[role]["environment"].keys() <= VARIABLES
         assert services[role]["stop_grace_period"] == "1m40s"
@@ -53,6 +56,7 @@ def test_the_dashboard_and_the_autoscaler_ask_for_metrics_that_there_are(api, mo
     monkeypatch.setattr("logging.root.handlers", [])
     api.http.post("/generate", json=native())
     api.http.post("/generate", json=native(top_k=0))
+    api.submit(native())
     wanted = set(re.findall(r"\b(?:tgi|tokenmill)_\w+", (ROOT / "compose/monitoring/dashboard.json").read_text()))
     for manifest in yaml.safe_load_all((ROOT / "compose/kubernetes.yaml").read_text()):
         assert manifest.get("data", {}).keys() <= VARIABLES
@@ -62,6 +66,21 @@ def test_the_dashboard_and_the_autoscaler_ask_for_metrics_that_there_are(api, mo
             wanted.add(manifest["spec"]["triggers"][0]["metadata"]["valueLocation"])
     assert json.loads((ROOT / "compose/monitoring/dashboard.json").read_text())["panels"]
     eventually(lambda: wanted <= set(re.findall(r"^\w+", api.http.get("/metrics").text, re.MULTILINE)))
+
+
+@pytest.mark.parametrize("role", ["api", "worker"])
+def test_a_container_s_first_process_stops_while_it_is_still_starting(role):
+    as_first = [program("unshare"), "--map-root-user", "--pid", "--kill-child"]
+    if subprocess.run([*as_first, "true"]).returncode:
+        pytest.skip("This user may not make namespaces")
+    with socket.create_server(("127.0.0.1", 0)) as silent_redis:
+        variables = {"REDIS_URL": f"redis://127.0.0.1:{silent_redis.getsockname()[1]}", "PORT": str(free_port())}
+        with (
+            subprocess.Popen([*as_first, TOKENMILL, role], env=os.environ | variables) as outer,
+            silent_redis.accept()[0],
+        ):
+            psutil.Process(outer.pid).children()[0].terminate()
+            assert outer.wait(60) == 128 + signal.SIGTERM
 
 
 def test_its_commands_scale_from_one_worker_to_three_and_back_and_lose_no_request(tiny, tmp_path):

@@ -30,5 +30,6 @@ def test_events_pass_one_by_one_and_hanging_up_cancels(cluster, tmp_path):
                 assert next(number for number, _ in events if number) == 1
             assert api.job(response.headers["x-job-id"], wait=30)["status"] == "cancelled"
             assert [http.get(path, follow_redirects=True).status_code for path in ("/ui/", "/ui/main.js")] == [200, 200]
+            assert http.get(http.post("/jobs", json=native()).headers["location"]).status_code == 200
         finally:
             process.kill()

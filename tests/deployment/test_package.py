@@ -51,15 +51,18 @@ def test_each_dependency_is_used():
 
 def test_a_missing_extra_says_how_to_get_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "peft", None)
-    with pytest.raises(StartupError, match=re.escape("pip install '.[peft]'")):
+    with pytest.raises(StartupError, match=re.escape("pip install 'tokenmill[peft]'")):
         import_extra("peft", "peft")
 
 
-def test_bash_completes_commands_and_flags():
+def test_bash_completes_commands_flags_choices_and_files():
     script = f"""eval "$({TOKENMILL} completion bash)"
     COMP_WORDS=(tokenmill sta); COMP_CWORD=1; _shtab_tokenmill; echo $COMPREPLY
-    COMP_WORDS=(tokenmill serve --lora); COMP_CWORD=2; _shtab_tokenmill; echo $COMPREPLY"""
-    assert subprocess.check_output(["bash", "-c", script], text=True).split() == ["status", "--lora-adapters"]
+    COMP_WORDS=(tokenmill serve --lora); COMP_CWORD=2; _shtab_tokenmill; echo $COMPREPLY
+    COMP_WORDS=(tokenmill serve --dtype bf); COMP_CWORD=3; _shtab_tokenmill; echo $COMPREPLY
+    COMP_WORDS=(tokenmill batch READ); COMP_CWORD=2; _shtab_tokenmill; echo $COMPREPLY"""
+    words = subprocess.check_output(["bash", "-c", script], text=True, cwd=ROOT).split()
+    assert words == ["status", "--lora-adapters", "bfloat16", "README.md"]
 
 
 def test_help_imports_nothing_that_is_slow():

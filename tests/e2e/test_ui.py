@@ -1,10 +1,12 @@
 """The web page, in Chromium."""
 
 import json
+import random
 import re
 import subprocess
 
 import pytest
+from PIL import Image
 from playwright.sync_api import expect
 
 from tests.support import faults
@@ -14,7 +16,7 @@ from tests.support.commands import TOKENMILL, fails
 from tests.support.http import completion, native
 from tests.support.vision import drawing, file_of, save_seeing
 
-MARKUP = "<img src=x onerror=alert(1)>"
+MARKUP, KEY = "<img src=x onerror=alert(1)>", "secret-ключ"
 
 
 @pytest.fixture
@@ -55,11 +57,11 @@ def answer(page):
 def test_the_playground_with_a_key_on_a_dark_phone(cluster, tiny, tmp_path, visit):
     save_adapter(tiny, tmp_path / "poet")
     cluster.worker(lora_adapters=f"poet={tmp_path}/poet")
-    api = cluster.api(api_key="secret")
+    api = cluster.api(api_key=KEY)
     page = visit(api, viewport={"width": 360, "height": 700}, color_scheme="dark")
     expect(page.locator("#connection")).to_contain_text("needs its API key")
     page.keyboard.press("Tab")
-    page.keyboard.type("secret")
+    page.keyboard.type(KEY)
 
     ask(page, "It's a mill", mode="raw", adapter="poet")
     text = answer(page)
@@ -68,7 +70,7 @@ def test_the_playground_with_a_key_on_a_dark_phone(cluster, tiny, tmp_path, visi
         > 1
     )
     page.get_by_role("button", name="Copy as curl").click()
-    output = subprocess.check_output(f"API_KEY=secret; {page.locator('#curl').inner_text()} -s", shell=True, text=True)
+    output = subprocess.check_output(f"API_KEY={KEY}; {page.locator('#curl').inner_text()}", shell=True, text=True)
     chunks = [json.loads(line[6:]) for line in output.split("\n") if line.startswith("data: {")]
     assert (chunks[0]["model"], "".join(choice["text"] for chunk in chunks for choice in chunk["choices"])) == (
         "poet",
@@ -107,6 +109,7 @@ def test_a_stream_outlives_its_api_and_its_worker_and_can_be_stopped(cluster, vi
 
     ask(page, "Again", max_tokens=8000, schema=endless["schema"].replace("200", "3000"))
     expect(page.locator(".reply").nth(1).locator(".token").first).to_be_visible()
+    page.evaluate("document.activeElement.blur()")
     page.keyboard.press("Escape")
     expect(page.locator("#jobs tbody tr").first).to_contain_text("cancelled")
 
@@ -124,20 +127,45 @@ def test_jobs_and_batches_are_shown_and_cancelled(cluster, visit):
     page.locator("#batches button").click()
     expect(page.locator("#batches")).to_contain_text("cancelled")
     assert api.job(job_id)["status"] == "cancelled"
+    assert [api.http.post(f"/jobs/{job_id}/cancel").json()["status"] for _ in range(2)] == ["cancelled"] * 2
 
 
-def test_an_image(cluster, tmp_path, visit):
+def test_newer_batches_do_not_hide_an_unfinished_one(cluster):
+    api = cluster.api()
+    file = api.http.post("/v1/files", files={"file": json.dumps(completion())}, data={"purpose": "batch"}).json()
+    batch = {"input_file_id": file["id"], "endpoint": "/v1/completions"}
+    ids = {api.http.post("/v1/batches", json=batch).json()["id"] for _ in range(7)}
+    assert sorted(batch["id"] for batch in api.http.get("/pool").json()["batches"]) == sorted(ids)
+
+
+def test_stopping_does_not_wait_for_the_job_s_id(cluster, visit):
+    page, held = visit(cluster.api()), []
+    page.route("**/jobs", lambda route: held.append(route))
+    with page.expect_request("**/jobs"):
+        ask(page, "Hello")
+    page.locator("#stop").click()
+    expect(page.locator("#figures")).to_have_text("Stopped")
+    held[0].continue_()
+    expect(page.locator("#jobs")).to_contain_text("cancelled")
+
+
+def test_an_image_is_sent_as_it_is_and_a_photograph_shrunk(cluster, tmp_path, visit):
     folder = str(save_seeing(tmp_path / "model", "llava"))
     cluster.worker(model_id=folder)
     page = visit(cluster.api(model_id=folder))
     expect(page.locator("#image-field")).to_be_visible()
-    page.locator("[name=image]").set_input_files(
-        {"name": "a.png", "mimeType": "image/png", "buffer": file_of(drawing())}
-    )
-    with page.expect_request("**/jobs") as request:
-        ask(page, "What is this?")
-    assert answer(page)
-    assert request.value.post_data_json["messages"][0]["content"][0]["image_url"]["url"].startswith("data:image/png")
+    noise = Image.frombytes("RGB", (2000, 500), random.Random(0).randbytes(3_000_000))
+    for image, kind in (drawing(), "png"), (noise, "jpeg"):
+        page.locator("#clear").click()
+        page.locator("[name=image]").set_input_files(
+            {"name": "a.png", "mimeType": "image/png", "buffer": file_of(image)}
+        )
+        with page.expect_request("**/jobs") as request:
+            ask(page, "What is this?")
+        assert answer(page)
+        assert request.value.post_data_json["messages"][0]["content"][0]["image_url"]["url"].startswith(
+            f"data:image/{kind}"
+        )
 
 
 def test_other_sites_cannot_list_jobs_and_an_operator_can_turn_it_off(cluster):
@@ -155,7 +183,8 @@ def test_the_terminal_shows_the_same_and_text_cannot_steer_it(api):
     output = subprocess.check_output([TOKENMILL, "status", "--url", api.url], text=True)
     assert re.search(rf"{job['id'][13:20]} +completed +{job['worker']} +1 +\d+ +a \[2Jb", output)
     with subprocess.Popen(
-        [TOKENMILL, "status", "--watch", "--url", api.url], stdout=subprocess.PIPE, text=True
+        [TOKENMILL, "status", "--watch", "--url", api.url], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as watch:
         assert [next(line for line in watch.stdout if line.startswith("interactive")) for _ in range(2)]
-        watch.kill()
+        watch.stdout.close()
+        assert watch.stderr.read() == ""

@@ -138,7 +138,7 @@ class Engine:
             self._fail(self._live[self._plan[error.index].sequence.id], Failure(str(error)), picks)
         began = time.perf_counter()
         outcomes = [outcome for live, own in picks.items() for outcome in self._write(live, own)]
-        self.last_step = self.last_step and self.last_step._replace(decode_s=time.perf_counter() - began)
+        self.last_step = self.last_step and self.last_step._replace(detokenize_s=time.perf_counter() - began)
         return outcomes
 
     def _launch(self) -> _Flight:
@@ -153,7 +153,7 @@ class Engine:
         ]
         num_admitted, planned = self.scheduler.num_admissions - num_admissions, time.perf_counter()
         method = "prefill" if num_admitted or any(work.num_tokens > 1 for work in plan) else "decode"
-        report = StepReport(method, len(plan), num_admitted, planned - began, forward_s=0, decode_s=0)
+        report = StepReport(method, len(plan), num_admitted, planned - began, forward_s=0, detokenize_s=0)
         return _Flight(parts, self.model.forward([chunk for *_, chunk in parts]), report, planned)
 
     def _land(self, flight: _Flight, picks: _Picks) -> None:

@@ -24,15 +24,15 @@ class Grammars:
         pieces = (self.tokenizer.decode_bytes([id_]) for id_ in range(vocab_size))
         self.num_digits = np.array([len(piece) if piece.isdigit() else 0 for piece in pieces])
 
-    def compile(self, grammar: str, generated: Iterable[int]) -> "Constraint":
-        constraint = Constraint(self, LLMatcher(self.tokenizer, grammar, log_level=0, limits=LIMITS))
+    def compile(self, grammar: str, generated: Iterable[int]) -> "GrammarConstraint":
+        constraint = GrammarConstraint(self, LLMatcher(self.tokenizer, grammar, log_level=0, limits=LIMITS))
         for token_id in generated:
             constraint.push(token_id)
         constraint.allowed()  # the first mask builds much of what the others use
         return constraint
 
 
-class Constraint:
+class GrammarConstraint:
     def __init__(self, grammars: Grammars, matcher: LLMatcher) -> None:
         self._grammars = grammars
         self._matcher = matcher

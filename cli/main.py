@@ -75,6 +75,10 @@ def main() -> None:
         sys.exit(STARTUP_FAILED)
     except KeyboardInterrupt:
         sys.exit(KILLED_BY + signal.SIGINT)
+    except BrokenPipeError:
+        if isinstance(given, Settings):  # in a role, that is a fault
+            raise
+        os._exit(KILLED_BY + signal.SIGPIPE)  # the reader has had enough, and exiting as usual would write again
 
 
 def parse(arguments: list[str]) -> tuple[Callable[[Any], None], Settings | argparse.Namespace]:

@@ -36,10 +36,7 @@ def _add_status(parser: argparse.ArgumentParser) -> None:
 def _status(arguments: argparse.Namespace) -> None:
     from cli.status import run_status
 
-    try:
-        run_status(arguments.url, arguments.api_key, watch=arguments.watch)
-    except BrokenPipeError:  # the reader has had enough, as `head` does; exiting as usual would write again
-        os._exit(0)
+    run_status(arguments.url, arguments.api_key, watch=arguments.watch)
 
 
 def _add_batch(parser: argparse.ArgumentParser) -> None:

@@ -1,5 +1,6 @@
 """The cores and memory that this process may use. A container often has less than its machine."""
 
+import atexit
 import ctypes
 import gc
 import math
@@ -36,8 +37,9 @@ def free_memory_bytes(root: Path = ROOT) -> int:
 
 
 def collect_garbage_rarely() -> None:
-    """Before the imports, a fifth of whose time would go to the collector."""
+    """Before the imports, a fifth of whose time would go to the collector. Its rounds at exit take as long."""
     gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
 
 
 def settle_memory() -> None:

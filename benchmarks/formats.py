@@ -5,16 +5,24 @@ It measures the default model as it is and under each --quantize, and then the c
 
 import sys
 import time
+from pydoc_data.topics import topics
 from statistics import median
 
-from benchmarks.perplexity import ours
 from common.generation import Request
 from tests.support.bare import run_all
 from tests.support.checkpoints import SMOLLM
 from tests.support.engines import load_engine
+from worker.quantizing.texts import perplexity
 
 ROUNDINGS = None, "int8", "int4", "fp8", "bitsandbytes", "bitsandbytes-nf4"
 ROUNDS, NEW_TOKENS = 5, 32
+WINDOW, NUM_WINDOWS = 512, 24
+
+
+def windows(tokenizer):
+    """The starts of the longest topics of Python's language reference."""
+    texts = sorted(topics.values(), key=len, reverse=True)[:NUM_WINDOWS]
+    return [tokenizer.encode(" ".join(text.split())).ids[:WINDOW] for text in texts]
 
 
 def tokens_per_second(engine):
@@ -32,7 +40,8 @@ def main(named):
     for name, engine in engines.items():
         size = sum(linear.weight.nbytes for layer in engine.model.parameters.layers for linear in layer.linears)
         rate, ratio = median(own[name] for own in rates), median(own[name] / own["int4"] for own in rates)
-        print(f"{name}: {size / 1e6:.1f} MB, {rate:.0f} tokens/s, {ratio:.2f} of int4, perplexity {ours(engine):.3f}")
+        quality = perplexity(engine, windows(engine.vocabulary.tokenizer))
+        print(f"{name}: {size / 1e6:.1f} MB, {rate:.0f} tokens/s, {ratio:.2f} of int4, perplexity {quality:.3f}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Mixed and partly cancelled traffic, with each role's memory by the minute: python -m benchmarks.soak [MINUTES]
 
 The model is tiny, so that what a request leaks shows soon. Jobs are kept for a minute, and direct requests for five.
+Every word is new, so the tokenizer's cache of words grows until it is full.
 """
 
 import itertools
@@ -24,7 +25,7 @@ NUM_CLIENTS, PAUSE_S = 4, 0.2
 
 
 def one_request(api, chance):
-    text, count = f"{chance.random()} " * chance.randint(1, 9), chance.randint(1, 60)
+    text, count = " ".join(str(chance.random()) for _ in range(chance.randint(1, 9))), chance.randint(1, 60)
     kind = chance.choice(["whole", "stream", "hang up", "job", "cancel", "schema", "adapter", "image", "bad", "file"])
     if kind in ("stream", "hang up"):
         with api.http.stream(

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from huggingface_hub import constants
@@ -9,6 +10,8 @@ from tests.support.checkpoints import save_tiny
 from tests.support.cluster import Cluster, RedisServer
 
 collect_garbage_rarely()
+# A shell's background job ignores Ctrl-C, and the commands that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 for name in ServeSettings.model_fields:
     os.environ.pop(name.upper(), None)

@@ -87,17 +87,16 @@ class Checkpoint:
             return cls(model_id, None, path, trusts_code) if path.is_dir() else cls._of_gguf(model_id, None, path)
         if model_id.startswith((".", "/", "~")):
             raise StartupError(f"there is no folder or GGUF file {model_id}: give {flag} one of those, or a Hub id")
-        in_repository = re.fullmatch(r"([^/]+/[^/]+)/(.+\.gguf)", model_id)
-        repository, file = in_repository.groups() if in_repository else (model_id, None)
-        if file:
+        if in_repository := re.fullmatch(r"([^/]+/[^/]+)/(.+\.gguf)", model_id):
+            repository, file = in_repository.groups()
             folder = hub.download(repository, revision, [glob.escape(file)], show_progress=True)
         else:
-            folder = hub.download(repository, revision, DESCRIPTIONS + ["*.py"] * trusts_code, show_progress=False)
+            folder = hub.download(model_id, revision, DESCRIPTIONS + ["*.py"] * trusts_code, show_progress=False)
         if not revision:
             log.warning("%s has no pinned revision, and may change: write %s@%s", model_id, model_id, folder.name)
         return (
             cls._of_gguf(model_id, folder.name, folder / file)
-            if file
+            if in_repository
             else cls(model_id, folder.name, folder, trusts_code)
         )
 

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from common.errors import first_line
+from common.extras import install_command
 from worker.kernels.batch import Batch, BatchBuffers, Chunk
 from worker.kernels.interface import Heads
 
 PAGE_SIZE = 256  # the least that it takes
 BUSY_HEADS, LONG_CONTEXT = 128, 2**14
-INSTALL = "pip install --no-build-isolation '.[flash]'"
+INSTALL = f"{install_command('flash')} --no-build-isolation"
 
 log = logging.getLogger(__name__)
 

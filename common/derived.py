@@ -13,6 +13,8 @@ from huggingface_hub import constants
 
 from common.errors import StartupError, first_line
 
+UNFINISHED = ".unfinished"
+
 log = logging.getLogger(__name__)
 
 
@@ -34,8 +36,9 @@ def derived(source: Path, fill: Callable[[Path], None]) -> Path:
 
 
 def write_whole(folder: Path, fill: Callable[[Path], None]) -> None:
+    """A folder that is there is filled and not replaced: it may be a mounted volume, or someone's current folder."""
     folder = folder.resolve()
-    unfinished = folder.with_name(f".{folder.name}.unfinished")
+    unfinished = folder / UNFINISHED if folder.exists() else folder.with_name(f".{folder.name}{UNFINISHED}")
     shutil.rmtree(unfinished, ignore_errors=True)
     unfinished.mkdir(parents=True)
     try:
@@ -43,14 +46,19 @@ def write_whole(folder: Path, fill: Callable[[Path], None]) -> None:
         for path in filter(Path.is_file, unfinished.iterdir()):
             with path.open("rb") as file:
                 os.fsync(file.fileno())
-        unfinished.replace(folder)
+        if unfinished.parent == folder:
+            for path in sorted(unfinished.iterdir()):
+                path.replace(folder / path.name)
+        else:
+            unfinished.replace(folder)
     finally:
         shutil.rmtree(unfinished, ignore_errors=True)
 
 
 def check_free(folder: Path) -> None:
     """Before a tool's long work, that its result can go there."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if folder.exists() and (not folder.is_dir() or {path.name for path in folder.iterdir()} - {UNFINISHED}):
         raise StartupError(f"{folder} is already there: name a new or empty folder")
-    if not os.access(nearest := next(filter(Path.exists, folder.absolute().parents)), os.W_OK) or not nearest.is_dir():
-        raise StartupError(f"{folder} cannot be written: name a folder in a writable one")
+    nearest = next(filter(Path.exists, (folder, *folder.absolute().parents)))
+    if not os.access(nearest, os.W_OK) or not nearest.is_dir():
+        raise StartupError(f"{folder} cannot be written: name a writable folder, or a new one in a writable one")

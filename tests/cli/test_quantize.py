@@ -2,6 +2,7 @@
 
 import logging
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -85,7 +86,8 @@ def test_a_calibration_file_that_is_of_no_use(tiny, tmp_path, content, cause):
 
 def test_an_empty_folder_is_filled_and_nothing_is_overwritten(tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / ".unfinished").mkdir()  # as a run that was killed leaves it
     quantize(tiny, ".")
-    assert (tmp_path / "quantize_config.json").exists()
+    assert [Path(name).exists() for name in ("quantize_config.json", ".unfinished")] == [True, False]
     with pytest.raises(StartupError, match="already there"):
         quantize(tiny, tiny)

@@ -5,15 +5,18 @@ import logging
 import os
 import tempfile
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from filelock import FileLock
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 INNER_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+LOCK_TIMEOUT_S = 60
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +35,11 @@ def inlined(function: F) -> F:
 def c_function(function: Callable[..., None], *parameters: Any) -> Any:
     """Compile `function` for these numba types. The result has an `address`, and `ctypes` to call it by."""
     numba.config.CACHE_DIR = str(_cache_folder())
-    return numba.cfunc(numba.void(*parameters), cache=True, error_model="numpy")(function)
+    with ExitStack() as stack:
+        # Of workers that start together, one compiles and the others load its result.
+        with suppress(OSError):  # the holder is frozen, or the folder is read-only
+            stack.enter_context(FileLock(_cache_folder() / f"{function.__name__}.lock", LOCK_TIMEOUT_S))
+        return numba.cfunc(numba.void(*parameters), cache=True, error_model="numpy")(function)
 
 
 @cache

@@ -51,9 +51,10 @@ def add_flags(parser: argparse.ArgumentParser, settings: type[Settings], only: C
 
 
 def read_settings(settings: type[S], flags: Mapping[str, Any]) -> S:
-    """A flag wins over its variable."""
+    """A flag wins over its variable. pydantic-settings could read those, but its import slows `--help`."""
+    variables = {name: value for name in settings.model_fields if (value := os.environ.get(name.upper()))}
     try:
-        return settings(**flags)
+        return settings.model_validate({**variables, **flags})
     except ValidationError as error:
         problem = error.errors()[0]
         message = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")

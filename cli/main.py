@@ -4,11 +4,9 @@ import argparse
 import difflib
 import logging
 import os
-import platform
 import signal
 import sys
 from collections.abc import Callable
-from importlib import metadata
 from typing import Any, NamedTuple
 
 from cli import tgi
@@ -102,11 +100,16 @@ def parse(arguments: list[str]) -> tuple[Callable[[Any], None], Settings | argpa
     for warning in warnings:
         log.warning(warning)
     if shows_platform:
-        versions = ", ".join(
-            f"{package} {metadata.version(package)}" for package in ("tokenmill", "torch", "transformers")
-        )
-        log.info("%s, Python %s, %s", platform.platform(), platform.python_version(), versions)
+        _log_platform()
     return role.run, settings
+
+
+def _log_platform() -> None:
+    import platform
+    from importlib.metadata import version
+
+    versions = ", ".join(f"{package} {version(package)}" for package in ("tokenmill", "torch", "transformers"))
+    log.info("%s, Python %s, %s", platform.platform(), platform.python_version(), versions)
 
 
 def _print_completion(arguments: argparse.Namespace) -> None:

@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import (
+    BaseModel,
     BeforeValidator,
+    ConfigDict,
     Field,
     NonNegativeInt,
     PositiveFloat,
@@ -17,7 +19,6 @@ from pydantic import (
     field_validator,
     model_validator,
 )
-from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from common.errors import StartupError
 from common.names import split_revision
@@ -41,7 +42,7 @@ def _split(value: object) -> object:
     return json.loads(value) if value.startswith("[") else [part.strip() for part in value.split(",")]
 
 
-Several = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split)]
+Several = Annotated[tuple[str, ...], BeforeValidator(_split)]
 
 
 Quantization = Literal[
@@ -68,10 +69,10 @@ def signing_key(secret: str) -> bytes:
         return b""
 
 
-class Settings(BaseSettings):
+class Settings(BaseModel):
     """Common"""
 
-    model_config = SettingsConfigDict(use_attribute_docstrings=True, env_ignore_empty=True, frozen=True)
+    model_config = ConfigDict(use_attribute_docstrings=True, extra="forbid", frozen=True, defer_build=True)
 
     model_id: Several = ("HuggingFaceTB/SmolLM2-135M-Instruct",)
     """A Hub id, with or without `@revision`, or a folder. `serve` and `api` take several; the first is the default"""
@@ -180,7 +181,7 @@ class ApiSettings(Settings):
     """The bytes that files may take in Redis; an upload beyond that is refused"""
     webhook_secret: str | None = None
     """Signs webhooks: `whsec_` and 24 or more random bytes in base64. Unset: webhooks are refused"""
-    allow_network: Annotated[tuple[IPv4Network | IPv6Network, ...], NoDecode, BeforeValidator(_split)] = ()
+    allow_network: Annotated[tuple[IPv4Network | IPv6Network, ...], BeforeValidator(_split)] = ()
     """A private network that webhooks may go to and images come from, such as 10.0.0.0/8. Takes several"""
 
     @field_validator("webhook_secret")
@@ -242,7 +243,7 @@ class WorkerSettings(Settings):
     """The share of free memory for the KV cache, divided among the workers of `serve`. Unset: 0.25, or 0.9 on a GPU"""
     cuda_memory_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The share of a GPU's memory that counts as ours"""
-    cuda_graphs: Annotated[tuple[NonNegativeInt, ...] | None, NoDecode, BeforeValidator(_split)] = None
+    cuda_graphs: Annotated[tuple[NonNegativeInt, ...] | None, BeforeValidator(_split)] = None
     """Batch sizes whose decode steps are CUDA graphs, with commas between; 0 for none. Unset: eleven from 1 to 128"""
     num_shard: PositiveInt | None = None
     """Processes that share one worker's model, each on a GPU of its own or on the CPU. Unset: 1"""

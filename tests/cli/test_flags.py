@@ -25,8 +25,9 @@ def _keep_logging(monkeypatch):
 def test_a_flag_wins_over_its_variable(monkeypatch):
     monkeypatch.setenv("PORT", "81")
     monkeypatch.setenv("MAX_TOTAL_TOKENS", "99")
+    monkeypatch.setenv("THREADS", "")  # as Compose passes one that is not set
     _, settings = parse(["serve", "-p", "82"])
-    assert (settings.port, settings.max_total_tokens) == (82, 99)
+    assert (settings.port, settings.max_total_tokens, settings.threads) == (82, 99, None)
 
 
 def test_the_machine_s_own_name_in_hostname_opens_no_port_to_others(monkeypatch):

@@ -24,7 +24,7 @@ from worker.models.decoder import Decoder
 
 ENGINE_ONLY = """
 import runpy, sys
-sys.modules |= dict.fromkeys("pydantic pydantic_settings fastapi redis msgspec llguidance psutil uvloop".split())
+sys.modules |= dict.fromkeys("pydantic fastapi redis msgspec llguidance psutil uvloop".split())
 runpy.run_module(sys.argv.pop(1), run_name="__main__")
 """
 

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 
+from cli.flags import read_settings
 from common.checkpoint import Checkpoint
 from common.errors import StartupError
 from common.generation import Request
@@ -58,7 +59,7 @@ def gptq(first_gptq, tmp_path):
 
 
 def opened(folder, **settings):
-    return open_model(Checkpoint.find(str(folder)), WorkerSettings(**settings))
+    return open_model(Checkpoint.find(str(folder)), read_settings(WorkerSettings, settings))
 
 
 def assert_weights(folder, expected, **settings):

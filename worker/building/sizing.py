@@ -45,12 +45,7 @@ def with_pages(capacity: Capacity, free_pages: int, options: Options) -> Capacit
 
 
 def fit_decoder(make: Make, kernels: Kernels, page_bytes: int, capacity: Capacity, options: Options) -> Decoder:
-    free = _free_after_largest_step(make, kernels, capacity, options) if needs_warm_up(kernels) else free_bytes(options)
-    if free is None:
-        advice = _advice(make, kernels, capacity, options)
-        raise StartupError(f"the largest step does not fit on {kernels.device}: {advice}")
-    if needs_warm_up(kernels):
-        gc.collect()  # the decoder that was tried
+    free = _warm_up(make, kernels, capacity, options) if needs_warm_up(kernels) else free_bytes(options)
     return make(with_pages(capacity, kernels.shard.least(max(0, free) // page_bytes), options))
 
 
@@ -82,6 +77,15 @@ def free_bytes(options: Options) -> int:
         free, total = torch.get_device_module(options.device).mem_get_info(options.device)
         return int(free - (1 - options.cuda_memory_fraction) * total)
     return options.free_host_bytes() // options.num_shard if options.free_host_bytes else 2**62
+
+
+def _warm_up(make: Make, kernels: Kernels, capacity: Capacity, options: Options) -> int:
+    """The bytes that it leaves free."""
+    if (free := _free_after_largest_step(make, kernels, capacity, options)) is None:
+        advice = _advice(make, kernels, capacity, options)
+        raise StartupError(f"the largest step does not fit on {kernels.device}: {advice}")
+    gc.collect()  # the decoder that was tried
+    return free
 
 
 def _free_after_largest_step(make: Make, kernels: Kernels, capacity: Capacity, options: Options) -> int | None:

@@ -1,7 +1,6 @@
 """Images over HTTP. Every URL here is on the loopback."""
 
 import itertools
-import signal
 import time
 
 import pytest
@@ -153,10 +152,10 @@ def test_formats_and_modes_are_seen_as_a_viewer_shows_them():
 
 def test_a_job_holds_its_images_and_so_outlives_their_site_and_its_worker(seeing, open_api):
     parameters = {"max_new_tokens": 300, "ignore_eos": True}
-    with serving(lambda _: (200, {}, RED)) as url:
-        job_id = open_api.submit({"inputs": f"![]({url}) and", "parameters": parameters})
-    first = seeing.by_pid(open_api.holder(job_id))
-    first.signal(signal.SIGKILL)
+    with seeing.holding():
+        with serving(lambda _: (200, {}, RED)) as url:
+            job_id = open_api.submit({"inputs": f"![]({url}) and", "parameters": parameters})
+        seeing.by_pid(open_api.holder(job_id)).kill()
     seeing.worker()
     job = open_api.job(job_id, wait=60)
     assert (job["attempts"], job["result"]) == (2, generate(open_api, f"![]({data_url(RED)}) and", **parameters).json())

@@ -94,12 +94,13 @@ def test_a_stream_outlives_its_api_and_its_worker_and_can_be_stopped(cluster, vi
         {"mode": "raw", "schema": json.dumps({"type": "array", "items": {"enum": [1, 2]}, "minItems": 200})},
     )
     expect(page.locator("#workers tbody tr")).to_have_count(2)
-    ask(page, "Count", max_tokens=600, **endless)
-    expect(page.locator(".token").nth(5)).to_be_visible()
-    job_id = api.http.get("/pool").json()["models"][0]["jobs"][0]["id"]
-    workers.remove(holder := cluster.by_pid(api.holder(job_id)))
-    holder.kill()
-    api.kill()
+    with cluster.holding(steps=30):
+        ask(page, "Count", max_tokens=200, **endless)
+        expect(page.locator(".token").nth(5)).to_be_visible()
+        job_id = api.http.get("/pool").json()["models"][0]["jobs"][0]["id"]
+        workers.remove(holder := cluster.by_pid(api.holder(job_id)))
+        holder.kill()
+        api.kill()
     expect(page.locator("#figures")).to_contain_text("Resuming")
     api = cluster.api(port=api.port)
     assert answer(page) == api.job(job_id, wait=60)["text"]
@@ -107,10 +108,11 @@ def test_a_stream_outlives_its_api_and_its_worker_and_can_be_stopped(cluster, vi
     expect(page.locator("#workers tbody tr")).to_have_count(1)
     assert "L" in page.locator("#throughput path").get_attribute("d")
 
-    ask(page, "Again", max_tokens=8000, schema=endless["schema"].replace("200", "3000"))
-    expect(page.locator(".reply").nth(1).locator(".token").first).to_be_visible()
-    page.evaluate("document.activeElement.blur()")
-    page.keyboard.press("Escape")
+    with cluster.holding(steps=30):
+        ask(page, "Again", max_tokens=8000, schema=endless["schema"].replace("200", "3000"))
+        expect(page.locator(".reply").nth(1).locator(".token").first).to_be_visible()
+        page.evaluate("document.activeElement.blur()")
+        page.keyboard.press("Escape")
     expect(page.locator("#jobs tbody tr").first).to_contain_text("cancelled")
 
 

@@ -18,9 +18,10 @@ BODY = completion(max_tokens=300, n=2, stop="no such text", stream=True)
 def test_a_stream_goes_on_at_another_api(cluster, api, number):
     cluster.worker(faults.paced)
     leaving, staying = cluster.api(graceful_termination_timeout=0), cluster.api()
-    first = Reader(leaving, "/v1/completions", BODY).wait_for(50)
-    leaving.signal(number)
-    first.finish()
+    with cluster.holding():
+        first = Reader(leaving, "/v1/completions", BODY).wait_for(50)
+        leaving.signal(number)
+        first.finish()
     if number == signal.SIGTERM:
         assert f"/jobs/{first.job_id}" in first.numbered[-2][1]["error"]["message"]
         assert leaving.wait() == 0
@@ -34,10 +35,9 @@ def test_a_stream_goes_on_at_another_api(cluster, api, number):
 def test_a_draining_api_finishes_its_requests_and_answers_its_long_polls(cluster):
     cluster.worker(faults.paced)
     api = cluster.api()
-    endless = api.submit(native(max_new_tokens=8000))
-    with ThreadPoolExecutor() as threads:
-        poll = threads.submit(api.job, endless, wait=3000)
+    with ThreadPoolExecutor() as threads, cluster.holding():
         reader = Reader(api, "/generate_stream", native(max_new_tokens=200)).wait_for(1)
+        poll = threads.submit(api.job, api.submit(native(max_new_tokens=8000)), wait=3000)
         eventually(lambda: len(cluster.redis.client.pubsub_channels("*:events:*")) == 2)
         api.signal(signal.SIGTERM)
         assert poll.result()["status"] in ("queued", "running")

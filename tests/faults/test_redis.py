@@ -21,10 +21,12 @@ def assert_unavailable(response):
 def test_streams_and_jobs_outlive_a_restart_even_with_the_file_s_tail_cut_off(cluster, api, keep):
     cluster.worker(faults.paced, max_batch_size=3)
     ours = cluster.api()
-    reader = Reader(ours, "/v1/completions", BODY).wait_for(1)
-    job_ids = [ours.submit(native(max_new_tokens=300)) for _ in range(3)]
-    reader.wait_for(300)
-    cluster.redis.restart(keep)
+    with cluster.holding(steps=20):  # the jobs must be in the part of the file that is kept
+        reader = Reader(ours, "/v1/completions", BODY).wait_for(1)
+        job_ids = [ours.submit(native(max_new_tokens=300)) for _ in range(3)]
+    with cluster.holding(steps=250):
+        reader.wait_for(300)
+        cluster.redis.restart(keep)
 
     assert choices(reader.finish()) == choices(events(api.http.post("/v1/completions", json=BODY)))
     expected = api.http.post("/generate", json=native(max_new_tokens=300)).json()
@@ -78,8 +80,9 @@ def test_after_redis_comes_back_empty_lost_requests_are_told_and_new_ones_run(cl
 def test_out_of_memory_refuses_new_work_and_finishes_the_old(cluster):
     cluster.worker(faults.paced)
     api = cluster.api()
-    reader = Reader(api, "/generate_stream", native(max_new_tokens=300)).wait_for(1)
-    cluster.redis.client.config_set("maxmemory", 1)
+    with cluster.holding():
+        reader = Reader(api, "/generate_stream", native(max_new_tokens=300)).wait_for(1)
+        cluster.redis.client.config_set("maxmemory", 1)
     assert_unavailable(api.http.post("/generate", json=native()))
     assert_unavailable(api.http.post("/jobs", json=native()))
     assert_unavailable(api.http.post("/v1/files", data={"purpose": "batch"}, files={"file": b"{}"}))

@@ -17,6 +17,15 @@ def undisturbed(api, body=LONG):
     return choices(events(api.http.post("/v1/completions", json=body)))
 
 
+def interrupted(cluster, pool, body, number):
+    """A stream whose worker has got this signal."""
+    with cluster.holding(steps=80):
+        reader = Reader(pool, "/v1/completions", body).wait_for(60)
+        reader.worker = cluster.by_pid(pool.holder(reader.job_id))
+        reader.worker.signal(number)
+    return reader
+
+
 @pytest.fixture
 def pool(cluster):
     """An API with two workers."""
@@ -28,8 +37,7 @@ def pool(cluster):
 def test_a_killed_worker_s_stream_goes_on_unchanged(cluster, pool, api):
     text = "".join(choice["text"] for choice in undisturbed(api) if choice["index"] == 0)
     body = LONG | {"stop": text[-40:-25]}
-    reader = Reader(pool, "/v1/completions", body).wait_for(60)
-    cluster.by_pid(pool.holder(reader.job_id)).kill()
+    reader = interrupted(cluster, pool, body, signal.SIGKILL)
     assert choices(reader.finish()) == undisturbed(api, body)
     assert pool.job(reader.job_id)["attempts"] == 2
     cluster.assert_clean()
@@ -39,8 +47,7 @@ def test_speculation_changes_no_stream_even_through_a_takeover(cluster, api):
     for _ in range(2):
         cluster.worker(faults.paced, speculate=3)
     pool, body = cluster.api(), LONG | {"n": 2, "logit_bias": {"5": 30, "6": 30}, "frequency_penalty": 0}
-    reader = Reader(pool, "/v1/completions", body).wait_for(60)
-    cluster.by_pid(pool.holder(reader.job_id)).kill()
+    reader = interrupted(cluster, pool, body, signal.SIGKILL)
     assert choices(reader.finish()) == undisturbed(api, body)
     eventually(lambda: sum(worker["accepted_drafts"] for worker in pool.workers()) > 10)
     assert float(pool.http.get("/metrics").text.split("\ntgi_request_skipped_tokens_sum")[1].split()[0]) > 0
@@ -55,19 +62,16 @@ def test_a_grammar_survives_its_worker(cluster, pool, api):
         "maxItems": 90,
     }
     body = completion(max_tokens=900, response_format={"type": "json", "value": schema}, stream=True)
-    reader = Reader(pool, "/v1/completions", body).wait_for(60)
-    cluster.by_pid(pool.holder(reader.job_id)).kill()
+    reader = interrupted(cluster, pool, body, signal.SIGKILL)
     assert choices(reader.finish()) == undisturbed(api, body)
     job = pool.job(reader.job_id)
     assert (job["attempts"], len(json.loads(job["text"]))) == (2, 90)
 
 
 def test_a_frozen_worker_loses_its_jobs_and_cannot_write_when_it_wakes(cluster, pool, api):
-    reader = Reader(pool, "/v1/completions", LONG).wait_for(60)
-    frozen = cluster.by_pid(pool.holder(reader.job_id))
-    frozen.signal(signal.SIGSTOP)
+    reader = interrupted(cluster, pool, LONG, signal.SIGSTOP)
     eventually(lambda: pool.job(reader.job_id)["attempts"] == 2)
-    frozen.signal(signal.SIGCONT)
+    reader.worker.signal(signal.SIGCONT)
     assert choices(reader.finish()) == undisturbed(api)
     assert pool.job(reader.job_id)["generated_tokens"] == 1200
     eventually(lambda: len(pool.workers()) == 2)
@@ -117,11 +121,12 @@ def test_sigterm_releases_background_work_and_finishes_the_rest_in_place(cluster
 def test_what_is_left_after_sigterm_is_handed_over(cluster, api, cue):
     ours = cluster.api()
     leaving = cluster.worker(faults.paced, graceful_termination_timeout=0.1 if cue == "timeout" else 90)
-    reader = Reader(ours, "/v1/completions", LONG).wait_for(30)
-    leaving.signal(signal.SIGTERM)
-    if cue == "second signal":
-        leaving.wait_for_log("Stopping")
+    with cluster.holding():
+        reader = Reader(ours, "/v1/completions", LONG).wait_for(30)
         leaving.signal(signal.SIGTERM)
+        if cue == "second signal":
+            leaving.wait_for_log("Stopping")
+            leaving.signal(signal.SIGTERM)
     assert leaving.wait() == 0
     assert not any(b"fence" in field for field in cluster.redis.client.hkeys(*cluster.redis.client.keys("*:job:*")))
     cluster.worker()

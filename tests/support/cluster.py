@@ -8,6 +8,7 @@ import socket
 import subprocess
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx2
@@ -16,11 +17,8 @@ from msgspec import msgpack
 
 from cli.private_redis import PrivateRedis, find_server
 
-# Forking from a process that has done the imports saves each start several seconds.
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(
-    ["api.main", "worker.main", "worker.kernels.cpu.backend", "transformers.models.llama.configuration_llama"]
-)
+FORKS.set_forkserver_preload(["tests.support.preload"])
 
 
 def eventually(condition, timeout=60):
@@ -74,9 +72,10 @@ def _run_role(role, settings, log_path, prepare):
     from common.settings import ApiSettings, WorkerSettings
     from worker.main import run_worker
 
-    with Path(log_path).open("w") as log:
+    with log_path.open("w") as log:
         os.dup2(log.fileno(), 2)
     configure_logs(role, "info", as_json=settings.get("json_output", False))
+    os.environ["HOLD_FILE"] = str(log_path.with_name("hold"))
     if prepare:
         prepare()
     if role == "api":
@@ -192,6 +191,13 @@ class Cluster:
         if wait:
             worker.wait_for_log("is ready")
         return worker
+
+    @contextmanager
+    def holding(self, steps=100):
+        """Meanwhile a paced worker takes only so many steps, so that a fault finds its job unfinished, however late."""
+        (hold := self._folder / "hold").write_text(str(steps))
+        yield
+        hold.unlink()
 
     def by_pid(self, pid):
         return next(process for process in self.processes if process.pid == pid)

@@ -1,8 +1,10 @@
 """Functions that a test's process runs before it starts, to be slow, stuck, fragile or impatient."""
 
+import math
 import os
 import signal
 import time
+from pathlib import Path
 
 POISON = [402, 401, 400]
 
@@ -20,8 +22,24 @@ def _before_forward(hook):
 
 
 def paced():
-    """A tiny model is too quick to be caught in the act."""
-    _before_forward(lambda *_: time.sleep(0.005))
+    """A tiny model is too quick to be caught in the act. This one is slower, and obeys `Cluster.holding`."""
+    hold, steps = Path(os.environ["HOLD_FILE"]), 0
+
+    def allowed():
+        try:
+            return int(hold.read_text())
+        except (FileNotFoundError, ValueError):  # there is no hold, or it is being written
+            return math.inf
+
+    def pace(_, forward):
+        nonlocal steps
+        time.sleep(0.005)
+        steps = steps + 1 if allowed() < math.inf else 0
+        while steps > allowed():
+            forward()  # an engine that computes nothing loses its leases
+            time.sleep(0.05)
+
+    _before_forward(pace)
 
 
 def dies_of_poison():

@@ -17,9 +17,9 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 serve: install
 	@exec $(BIN)/tokenmill serve $(ARGS)
 
-# Many tests wait for a lease or a process, so three at a time keep two cores busy.
+# Many tests wait for a lease or a process, so four at a time keep two cores busy.
 test: install
-	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 4 --dist worksteal $(ARGS)
 
 # 1,000 requests while processes are killed, frozen and restarted. `make test` has a short version.
 chaos: install

@@ -4,7 +4,7 @@ import signal
 import pytest
 from huggingface_hub import constants
 
-from common.resources import collect_garbage_rarely
+from common.resources import collect_garbage_rarely, settle_memory
 from common.settings import ServeSettings
 from tests.support.checkpoints import save_tiny
 from tests.support.cluster import Cluster, RedisServer
@@ -15,6 +15,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 for name in ServeSettings.model_fields:
     os.environ.pop(name.upper(), None)
+
+
+def pytest_collection_finish():
+    settle_memory()  # or each collection would walk through all that the tests have imported
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -20,16 +20,20 @@ from tests.support.http import chat, events, native
 
 @contextmanager
 def serving(folder, *flags):
-    """Yields the process and its ready line."""
+    """Yields the process and its ready line. Stopped by the test or killed here, it must leave no process behind."""
     command = [TOKENMILL, "serve", "--port", str(free_port()), "--data-dir", folder / "data", *flags]
     options = {"cwd": folder, "stdout": subprocess.PIPE, "text": True, "start_new_session": True}
     with (folder / "log").open("w") as log, subprocess.Popen(command, stderr=log, **options) as process:
         try:
             line = process.stdout.readline()
             assert line.startswith("Ready"), (folder / "log").read_text()
+            children = psutil.Process(process.pid).children(recursive=True)
             yield process, line
         finally:
-            process.kill()
+            if process.poll() is None:
+                children = psutil.Process(process.pid).children(recursive=True)
+                os.killpg(process.pid, signal.SIGKILL)
+    eventually(lambda: not any(map(is_running, children)), timeout=10)
 
 
 def url_in(line):
@@ -62,15 +66,12 @@ def test_the_ready_line_s_curl_streams_from_the_default_model(tmp_path):
         assert "--data-dir" in fails("serve", "--port", free_port(), "--data-dir", tmp_path / "data")[0]
 
 
-@pytest.mark.parametrize(("number", "workers"), [(signal.SIGINT, 2), (signal.SIGTERM, 1), (signal.SIGKILL, 1)])
-def test_no_process_is_left_behind(tmp_path, tiny, number, workers):
-    with serving(tmp_path, "--model-id", tiny, "--workers", str(workers)) as (process, line):
-        assert len(httpx2.get(f"{url_in(line)}/workers").json()) == workers
-        children = psutil.Process(process.pid).children(recursive=True)
-        assert len(children) == workers + 3
-        os.killpg(process.pid, number)  # as a terminal does
-        assert process.wait(60) == (-number if number == signal.SIGKILL else 0)
-        eventually(lambda: not any(map(is_running, children)), timeout=10)
+def test_ctrl_c_stops_several_workers(tmp_path, tiny):
+    with serving(tmp_path, "--model-id", tiny, "--workers", "2") as (process, line):
+        assert len(httpx2.get(f"{url_in(line)}/workers").json()) == 2
+        assert len(psutil.Process(process.pid).children(recursive=True)) == 5
+        os.killpg(process.pid, signal.SIGINT)  # as a terminal does
+        assert process.wait(60) == 0
 
 
 def test_dead_children_are_restarted_and_two_models_are_served(tmp_path, tiny):
@@ -99,7 +100,7 @@ def test_queued_requests_are_finished_before_serve_stops(tmp_path, tiny):
     with serving(tmp_path, "--model-id", tiny, "--max-batch-size", "1") as (process, line), ExitStack() as stack:
         url, body = f"{url_in(line)}/generate_stream", native(max_new_tokens=500)
         streams = [stack.enter_context(httpx2.stream("POST", url, json=body, timeout=60)) for _ in range(3)]
-        process.terminate()
+        os.killpg(process.pid, signal.SIGTERM)
         assert [len(events(stream)) for stream in streams] == [500] * 3
         assert process.wait(60) == 0
 

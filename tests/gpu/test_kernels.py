@@ -9,7 +9,7 @@ import torch
 from tests.support import flash_attn
 from tests.support.devices import DEVICE, DTYPES, ON_GPU
 from tests.support.kernels import REFERENCE, apply_linear, attend_in_steps, given
-from worker.kernels.cuda import attention
+from worker.kernels.cuda import attention, fused
 from worker.kernels.cuda.backend import CudaKernels
 from worker.kernels.interface import Activation, Heads, Linear, Norm
 from worker.weights.fp8 import Fp8
@@ -57,12 +57,19 @@ def test_the_reference_follows_the_definition(option):
     assert_close(attend_in_steps(kernels, heads, sequences, 0, spans, rotates=False), expected, torch.float32)
 
 
+def spare_the_interpreter(monkeypatch, option):
+    if not ON_GPU:
+        monkeypatch.setattr(attention, "WANTED_PROGRAMS", 6)
+        monkeypatch.setattr(fused, "TILE_HEADS", fused.TILE_HEADS if option == "plain" else 32)
+        if option in ("window", "softcap", "spans"):  # they would repeat the calls of "plain"
+            monkeypatch.setattr(CudaKernels, "rotate_and_cache", type(REFERENCE).rotate_and_cache)
+
+
 @pytest.mark.parametrize(
     ("option", "dtype"), [*((option, torch.float32) for option in OPTIONS), *(("all", dtype) for dtype in DTYPES[1:])]
 )
 def test_attention(option, dtype, monkeypatch):
-    if not ON_GPU:
-        monkeypatch.setattr(attention, "WANTED_PROGRAMS", 6)  # the interpreter is slow
+    spare_the_interpreter(monkeypatch, option)
     (heads, spans), rotates = OPTIONS[option], option != "alibi"
     sequences = [
         torch.randn(length, sum(heads.widths)) for length in ((1, 32, 33, 140) if heads.num_query < 9 else (1, 9))
@@ -75,7 +82,7 @@ def test_attention(option, dtype, monkeypatch):
 def test_attention_through_flash_attn(option, monkeypatch):
     if not (ON_GPU and find_spec("flash_attn")):
         monkeypatch.setitem(sys.modules, "flash_attn", flash_attn)
-    monkeypatch.setattr(attention, "WANTED_PROGRAMS", 6)
+    spare_the_interpreter(monkeypatch, option)
     heads, spans = OPTIONS[option]
     sequences = [torch.randn(length, sum(heads.widths)).half().float() for length in (1, 256, 257, 300)]
     ours = attend_in_steps(CudaKernels(DEVICE, torch.float16, use_flash=True), heads, sequences, 1, spans)

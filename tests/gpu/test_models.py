@@ -16,15 +16,16 @@ from tests.support.devices import ON_GPU
 from tests.support.families import VARIANTS
 from tests.support.logits import worst_error
 from worker.kernels.batch import BatchBuffers, Chunk
-from worker.kernels.cuda import attention, flash
+from worker.kernels.cuda import attention, flash, fused
 from worker.kernels.interface import Heads
 
 with_double = pytest.mark.skipif(ON_GPU, reason="the double waits for the device, which a graph cannot hold")
 
 
 @pytest.fixture(autouse=True)
-def _few_splits(monkeypatch):
+def _few_programs(monkeypatch):
     if not ON_GPU:
+        monkeypatch.setattr(fused, "TILE_HEADS", 32)
         monkeypatch.setattr(attention, "WANTED_PROGRAMS", 4)
 
 

@@ -19,6 +19,7 @@ from common.settings import ApiSettings
 from common.tracing import export_traces
 
 LAST_WORDS_S = 2  # for the replies that send clients elsewhere
+KEEP_ALIVE_S = 620  # beyond the idle time of load balancers and clients, or one may send on a connection as we close it
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ class _Server(uvicorn.Server):
     def __init__(self, service: Service) -> None:
         self._relay, self._grace_s = service.relay, service.settings.graceful_termination_timeout
         self._loop = asyncio.get_running_loop()
-        options = {"log_config": None, "access_log": False, "server_header": False}
+        options = {"log_config": None, "access_log": False, "server_header": False, "timeout_keep_alive": KEEP_ALIVE_S}
         super().__init__(uvicorn.Config(create_app(service), http="httptools", ws="none", **options))  # type: ignore[arg-type]
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:

@@ -2,10 +2,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support import faults
 from tests.support.cluster import eventually
 from tests.support.http import chat, completion, events, native, numbered_events
 
-ENDLESS = native(max_new_tokens=8000)
 DIALECTS = {
     "/generate": native(do_sample=True, seed=1, details=True),
     "/v1/completions": completion(["a", "b"], logprobs=2),
@@ -40,13 +40,16 @@ def test_a_stream_resumes_after_any_event(api):
         assert list(numbered_events(resumed)) == expected[last:]
 
 
-def test_a_running_job_shows_its_text_and_can_be_cancelled(api):
-    job_id = api.submit(ENDLESS)
-    eventually(lambda: api.job(job_id)["text"])
-    assert api.job(job_id, wait=0.05)["status"] == "running"
-    with api.http.stream("GET", f"/jobs/{job_id}/stream") as following:
-        job = api.http.delete(f"/jobs/{job_id}").json()
-        *tokens, last = events(following)
+def test_a_running_job_shows_its_text_and_can_be_cancelled(cluster):
+    cluster.worker(faults.paced)
+    api = cluster.api()
+    with cluster.holding():
+        job_id = api.submit(native(max_new_tokens=8000))
+        eventually(lambda: api.job(job_id)["text"])
+        assert api.job(job_id, wait=0.05)["status"] == "running"
+        with api.http.stream("GET", f"/jobs/{job_id}/stream") as following:
+            job = api.http.delete(f"/jobs/{job_id}").json()
+            *tokens, last = events(following)
     assert (job["status"], job["result"], job["generated_tokens"]) == ("cancelled", None, len(tokens))
     assert last == job["error"] == {"error": "The job was cancelled", "error_type": "cancelled"}
 

@@ -1,7 +1,13 @@
 """Requests that are left, refused or kept waiting."""
 
+import json
+import time
+from contextlib import closing
+from http.client import HTTPConnection
+
 import pytest
 
+from tests.support import faults
 from tests.support.cluster import eventually
 from tests.support.http import completion, events, native, numbered_events
 
@@ -16,8 +22,8 @@ def only_job(cluster):
 def test_hanging_up_cancels(cluster, route, stage):
     api = cluster.api()
     if stage == "running":
-        cluster.worker()
-    with api.raw_request(route, native(max_new_tokens=8000)):
+        cluster.worker(faults.paced)
+    with cluster.holding(), api.raw_request(route, native(max_new_tokens=8000)):
         job_id = only_job(cluster)
         eventually(lambda: api.job(job_id)["status"] == stage)
     job = api.job(job_id, wait=30)
@@ -64,9 +70,19 @@ def test_excess_requests_get_429(cluster):
 def test_work_spreads_over_workers(cluster):
     api = cluster.api()
     for _ in range(2):
-        cluster.worker(max_batch_size=2)
-    job_ids = [api.submit(native(max_new_tokens=1000)) for _ in range(6)]
+        cluster.worker(faults.paced, max_batch_size=2)
+    with cluster.holding():
+        job_ids = [api.submit(native(max_new_tokens=200)) for _ in range(6)]
+        eventually(lambda: all(worker["running"] for worker in api.workers()))
     jobs = [api.job(job_id, wait=60) for job_id in job_ids]
     assert len({job["text"] for job in jobs}) == 1
     assert len({job["worker"] for job in jobs}) == 2
     cluster.assert_clean()
+
+
+def test_an_idle_connection_stays_open_for_longer_than_clients_reuse_it(api):
+    with closing(HTTPConnection("127.0.0.1", api.port)) as connection:
+        for pause_s in 0, 6:
+            time.sleep(pause_s)
+            connection.request("GET", "/info")
+            assert json.load(connection.getresponse())["model_id"]

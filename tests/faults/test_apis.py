@@ -1,8 +1,10 @@
 """APIs that die or are told to stop, and readers that fall behind."""
 
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
@@ -54,16 +56,22 @@ def test_a_direct_request_that_nobody_comes_back_for_is_cancelled(cluster, with_
         Reader(dying, "/generate_stream", native(max_new_tokens=8000)) for _ in range(3)
     ]
     eventually(lambda: all(reader.job_id for reader in readers))
-    dying.kill()
     Reader(staying, f"/jobs/{followed.job_id}/stream")
 
     def has_ended(reader):
-        staying.job(polled.job_id)
         return cluster.redis.client.hexists(*cluster.redis.client.keys(f"*:job:{reader.job_id}"), "ended")
 
-    eventually(lambda: has_ended(left))
-    time.sleep(1.5)
-    assert [has_ended(followed), has_ended(polled)] == [False, False]
+    def poll():
+        while not done.wait(0.05):
+            staying.job(polled.job_id)
+
+    with ThreadPoolExecutor() as threads, ExitStack() as stack:
+        stack.callback((done := threading.Event()).set)
+        threads.submit(poll)
+        dying.kill()
+        eventually(lambda: has_ended(left))
+        time.sleep(1.5)
+        assert [has_ended(followed), has_ended(polled)] == [False, False]
     assert staying.job(left.job_id)["status"] == "cancelled"
 
 

@@ -58,9 +58,12 @@ def test_a_stream_and_a_job_outlive_a_sentinel_failover(tmp_path, tiny, api):
         cluster.settings["redis_url"] = f"redis+sentinel://:{QUOTED}@{hosts}/main/0?sentinel_password=guard"
         cluster.worker(faults.paced)
         ours, body = cluster.api(), completion(max_tokens=600, stream=True)
-        job_id = ours.submit(native(max_new_tokens=600))
-        reader = Reader(ours, "/v1/completions", body).wait_for(100)
-        cluster.redis.kill()
+        with cluster.holding(steps=300):
+            reader = Reader(ours, "/v1/completions", body).wait_for(1)
+            job_id = ours.submit(native(max_new_tokens=600))
+            reader.wait_for(100)
+            eventually(lambda: replica.keys(f"*:job:{job_id}"))
+            cluster.redis.kill()
 
         assert choices(reader.finish()) == choices(events(api.http.post("/v1/completions", json=body)))
         assert ours.job(job_id, wait=60)["generated_tokens"] == 600

@@ -80,6 +80,7 @@ def build_decoder(source: Source, options: Options, shard: Shard = WHOLE) -> Dec
         make = partial(Decoder, spec, parameters, kernels)
         model = fit_decoder(make, kernels, page_bytes(spec, kernels), capacity, options)
         # So that no request waits for a compiler or a capture. The largest graph's memory serves the others.
+        model.forward([Chunk([0, 0], start=0, pages=[0])])
         for size in reversed(kernels.graph_sizes or [1]):
             for adapter in range(1 + bool(source.adapters)):
                 model.forward([Chunk([0], start=0, pages=[0], adapter=adapter)] * size)

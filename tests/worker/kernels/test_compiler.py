@@ -2,6 +2,13 @@ import os
 import subprocess
 import sys
 
+import pytest
+
+from common.generation import Request
+from tests.support.bare import run_all
+from tests.support.engines import load_engine
+from worker.kernels.cpu import program
+
 COMPILE = "from worker.kernels.cpu.team import Team; Team(1)"
 
 
@@ -14,3 +21,12 @@ def test_of_two_that_start_together_one_compiles_and_the_other_loads(tmp_path):
         (True, False),
         (False, True),
     }
+
+
+@pytest.mark.parametrize("quantize", [None, "int4"])
+def test_no_request_waits_for_the_compiler(tiny, quantize):
+    program._address.cache_clear()
+    engine = load_engine(tiny, quantize=quantize)
+    num_kernels = program._address.cache_info().currsize
+    run_all(engine, {str(length): Request([5] * length, 3) for length in (1, 9, 300)})
+    assert program._address.cache_info().currsize == num_kernels

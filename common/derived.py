@@ -46,6 +46,7 @@ def write_whole(folder: Path, fill: Callable[[Path], None]) -> None:
         for path in filter(Path.is_file, unfinished.iterdir()):
             with path.open("rb") as file:
                 os.fsync(file.fileno())
+        check_free(folder)
         if unfinished.parent == folder:
             for path in sorted(unfinished.iterdir()):
                 path.replace(folder / path.name)
@@ -56,8 +57,10 @@ def write_whole(folder: Path, fill: Callable[[Path], None]) -> None:
 
 
 def check_free(folder: Path) -> None:
-    """Before a tool's long work, that its result can go there."""
-    if folder.exists() and (not folder.is_dir() or {path.name for path in folder.iterdir()} - {UNFINISHED}):
+    """That a result can go there. A tool also asks before its long work."""
+    if folder.exists() and (
+        not folder.is_dir() or {path.name for path in folder.iterdir()} - {UNFINISHED, "lost+found"}
+    ):
         raise StartupError(f"{folder} is already there: name a new or empty folder")
     nearest = next(filter(Path.exists, (folder, *folder.absolute().parents)))
     if not os.access(nearest, os.W_OK) or not nearest.is_dir():

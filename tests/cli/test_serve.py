@@ -80,6 +80,8 @@ def test_dead_children_are_restarted_and_two_models_are_served(tmp_path, tiny):
         url = url_in(line)
         assert {worker["model_id"] for worker in httpx2.get(f"{url}/workers").json()} == {str(tiny), str(other)}
         job = httpx2.post(f"{url}/jobs", json=native(max_new_tokens=3000)).headers["location"]
+        files = list(tmp_path.glob("data/redis/appendonlydir/*.incr.aof"))
+        eventually(lambda: any(job.rpartition("/")[2].encode() in path.read_bytes() for path in files))
         _, *children = sorted(psutil.Process(process.pid).children(), key=lambda child: child.name() != "sh")
         for child in children:
             child.kill()

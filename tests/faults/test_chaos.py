@@ -145,8 +145,7 @@ def test_every_answer_equals_the_undisturbed_one(tmp_path, tiny, api):
     with ThreadPoolExecutor(NUM_CLIENTS) as threads:
         expected = list(threads.map(lambda request: Client([api]).ask(*request), requests))
 
-    # With `everysec`, a Redis that is killed during an fsync loses the jobs that it has just accepted.
-    with Cluster(tmp_path, tiny, ("--appendfsync", "no")) as cluster, ThreadPoolExecutor(NUM_CLIENTS) as threads:
+    with Cluster(tmp_path, tiny) as cluster, ThreadPoolExecutor(NUM_CLIENTS) as threads:
         mischief, deck, done = Mischief(cluster), [], Counter()
         answers = [threads.submit(Client(mischief.apis).ask, *request) for request in requests]
         while wait(answers, timeout=chance.uniform(0.5, 2)).not_done:

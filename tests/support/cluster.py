@@ -40,7 +40,8 @@ class RedisServer:
         self._folder = tempfile.TemporaryDirectory(prefix="redis-")
         self.folder = Path(self._folder.name)
         self._redis = PrivateRedis(find_server(), self.folder, self.folder / "socket")
-        self._options = options
+        # With `everysec`, a Redis that is killed during an fsync loses what it has just accepted.
+        self._options = "--appendfsync", "no", *options
         self.url = self._redis.url
         self.client = redis.Redis.from_url(self.url)
         self.start()
@@ -196,8 +197,10 @@ class Cluster:
     def holding(self, steps=100):
         """Meanwhile a paced worker takes only so many steps, so that a fault finds its job unfinished, however late."""
         (hold := self._folder / "hold").write_text(str(steps))
-        yield
-        hold.unlink()
+        try:
+            yield
+        finally:
+            hold.unlink()
 
     def by_pid(self, pid):
         return next(process for process in self.processes if process.pid == pid)

@@ -16,6 +16,7 @@ def by_auto_round(base, out, kind="auto_gptq", bits=4, sym=False, group_size=32)
     from auto_round.export.export_to_awq.utils import dequantize_gemm
 
     options = {"group_size": group_size, "sym": sym, "iters": 0, "disable_opt_rtn": True, "disable_model_free": True}
+    options["amp"] = False  # or, on a CPU with bfloat16, it also rounds the tensors that it does not quantize
     model = AutoModelForCausalLM.from_pretrained(base)
     for module in model.modules():
         if isinstance(module, torch.nn.Linear):

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from numba import int64
+
 from worker.kernels.cpu.compiler import inlined
 from worker.kernels.cpu.llvm import LANES
 
@@ -21,7 +23,8 @@ def in_tiles(tile_of_height: Callable[[int], Tile]) -> Callable[[int, Any], None
     def run(num_rows: int, operands: Any) -> None:
         num_tiles = (num_rows + TILE_ROWS - 1) // TILE_ROWS
         # Each tile fetches its share, so that memory is busy for as long as the arithmetic is.
-        row, pace = 0, (LANES + num_tiles - 1) // num_tiles
+        pace = (LANES + num_tiles - 1) // num_tiles
+        row = int64(0)  # with a plain 0, numba would compile every tile a second time, for that constant
         for index in range(num_tiles):
             height = (num_rows + index) // num_tiles  # even heights: a low tile waits on its own sums
             if height == 6:

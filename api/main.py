@@ -19,6 +19,7 @@ from api.background.pools import sweep_pools
 from api.background.runner import TaskRunner
 from api.http.acceptor import Acceptor, Capacity
 from api.http.deadlines import TimedConnection
+from api.http.json import to_json
 from api.jobs.services import Services
 from api.prompts.served_model import ServedModel
 from common.checkpoints.identity import former_identities, model_identity
@@ -56,6 +57,8 @@ async def _serve(settings: ApiSettings, listener: socket.socket) -> None:
             identity = model_identity(checkpoint, settings)
             pool = await join_pool(redis, identity, former_identities(checkpoint))
             log.info("Requests for %s go to the workers of pool %s", model_id, pool)
+            if language := model.describe_language():
+                log.info("The chat syntax of %s is %s", model_id, to_json(language).decode())
             models.append(replace(model, pool=pool))
             identities[pool] = identity
         services = Services(settings, models, redis)

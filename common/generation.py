@@ -27,6 +27,15 @@ class SamplingParams:
     raw_logprobs: bool = False  # report the model's own logprobs, from before all these steps
 
 
+class ThinkingBudget(NamedTuple):
+    """After this many tokens of thought, the closer is forced."""
+
+    num_tokens: int
+    opener: str  # with which the output starts if it thinks. Empty if the prompt has opened the thought
+    closer: str
+    closer_ids: tuple[int, ...]
+
+
 @dataclass(frozen=True, slots=True)
 class GenerationRequest:
     """One sequence to generate."""
@@ -53,6 +62,8 @@ class GenerationRequest:
     begin_suppress_tokens: tuple[int, ...] = ()  # never written first
     no_repeat_ngram_size: int = 0
     cache_salt: str | None = None  # it shares prefixes only with sequences that have the same
+    grammar_prefix: str = ""  # the end of the prompt, if that is where the grammar starts
+    thinking_budget: ThinkingBudget | None = None
 
 
 class FinishReason(StrEnum):

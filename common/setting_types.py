@@ -29,6 +29,19 @@ LogLevel = Annotated[Literal["debug", "info", "warning", "error"], BeforeValidat
 Several = Annotated[tuple[str, ...], BeforeValidator(_parse_list)]
 Networks = Annotated[tuple[IPv4Network | IPv6Network, ...], BeforeValidator(_parse_list)]
 BatchSizes = Annotated[tuple[NonNegativeInt, ...] | None, BeforeValidator(_parse_list)]
+ToolCallFormat = Literal[
+    "hermes",
+    "llama3_json",
+    "mistral",
+    "qwen3_coder",
+    "openai",
+    "glm47",
+    "gemma4",
+    "deepseek_v31",
+    "kimi_k2",
+    "minimax_m2",
+    "lfm2",
+]
 Quantization = Literal[
     "int8",
     "int4",

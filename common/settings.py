@@ -19,7 +19,7 @@ from pydantic import (
 
 from common.errors import StartupError
 from common.names import split_adapter, split_revision
-from common.setting_types import BatchSizes, LogLevel, Networks, Quantization, Several
+from common.setting_types import BatchSizes, LogLevel, Networks, Quantization, Several, ToolCallFormat
 
 LOOPBACK = "127.0.0.1"
 
@@ -106,6 +106,8 @@ class ApiSettings(Settings):
     """With none, ignore a model's generation_config.json, apart from its start and end tokens"""
     tokenizer_config_path: Path | None = None
     """A tokenizer_config.json whose chat template replaces the model's"""
+    tool_call_format: Literal["auto", ToolCallFormat] = "auto"
+    """The syntax in which a model's tool calls are constrained and parsed. With auto, it is learnt from the template"""
     max_best_of: PositiveInt = 2
     """The largest `best_of` in a request"""
     watermark_gamma: Annotated[float, Field(gt=0, lt=1)] = 0.5

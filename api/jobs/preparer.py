@@ -1,7 +1,6 @@
 """Takes a request down through its protocol and `prompts`, to a job that is ready for the queue."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -9,10 +8,9 @@ from api.jobs.registry import ModelRegistry
 from api.jobs.retention import DIRECT_TTL_S
 from api.jobs.threads import TokenizerThreads, classify_as_slow
 from api.prompts import inputs
-from api.prompts.grammar_checker import GrammarChecker
-from api.prompts.grammars import GrammarFormat
+from api.prompts.constraints.constrainer import Constrainer
 from api.prompts.images.fetching import Fetcher
-from api.prompts.inputs import EncodedInput, ModelInput
+from api.prompts.inputs import ModelInput
 from api.prompts.served_model import ServedModel
 from api.prompts.tokenizing import ImageFiles
 from api.protocols.base import Body, ReplyFormat
@@ -35,7 +33,7 @@ class Preparer:
         self._settings = settings
         self._models = models
         self._fetcher = Fetcher(settings)
-        self._grammars = GrammarChecker()
+        self._constrainer = Constrainer(self.off_loop)
         self._threads = TokenizerThreads(settings.validation_workers)
 
     async def prepare(
@@ -48,7 +46,10 @@ class Preparer:
         model = await self._models.find_for(body)
         model_input = await self.off_loop(partial(body.translate, model))
         files = await self.fetch_images(model_input, model, before_waiting)
-        encoded = await self._encode(model_input, model, files, before_waiting)
+        encoded = await self.off_loop(partial(inputs.encode, model_input, model, files))
+        if encoded.needs_grammar:
+            before_waiting()
+            encoded = await self._constrainer.constrain(encoded, model_input, model)
         reply_format = body.reply_format(model, encoded)
         job = NewJob(
             id=keys.new_job_id(model.pool),
@@ -74,20 +75,3 @@ class Preparer:
     async def off_loop(self, work: Callable[[], T]) -> T:
         """Run slow work on a tokenizer thread: tokenizing, rendering templates and writing grammars."""
         return await self._threads.run(work)
-
-    async def _encode(
-        self, model_input: ModelInput, model: ServedModel, files: ImageFiles, before_waiting: Callable[[], None]
-    ) -> EncodedInput:
-        """Encode an input, and check its grammar, which all its sequences share."""
-        output_format = model_input.output_format
-        if isinstance(output_format, GrammarFormat):
-            before_waiting()
-            model_input = replace(model_input, output_format=await self._grammars.to_lark(output_format))
-        encoded = await self.off_loop(partial(inputs.encode, model_input, model, files))
-        if grammar := encoded.requests[0].grammar:
-            before_waiting()
-            is_slow = await self._grammars.check(grammar, output_format.field if output_format else "tools")
-            if is_slow:
-                requests = [replace(request, grammar_is_slow=True) for request in encoded.requests]
-                return replace(encoded, requests=requests)
-        return encoded

@@ -11,17 +11,22 @@ class HoldBack:
     def __init__(
         self, stops: Sequence[str], markers: Sequence[str] = (), *, keeps_stop: bool = False, skips_special: bool = True
     ) -> None:
-        # Special tokens that are part of one of the markers are never skipped.
         self._markers = " ".join(markers)
         self._stops = () if keeps_stop else stops
         self._keeps_stop = keeps_stop
         self._skips_special = skips_special
         self._held = ""
 
+    def hides(self, token: Token) -> bool:
+        return token.special and self._skips_special
+
+    def drops(self, token: Token) -> bool:
+        """Say whether a token is left out at once. A hidden one that may be a marker is left for the parser."""
+        return self.hides(token) and token.text not in self._markers
+
     def push(self, token: Token) -> str:
         """Add a token, and return the text that is now safe to show."""
-        is_skipped = token.special and self._skips_special and token.text not in self._markers
-        text = self._held if is_skipped else self._held + token.text
+        text = self._held if self.drops(token) else self._held + token.text
         if token.finish:  # the worker has cut the text off just after the stop string
             return text if self._keeps_stop else text.removesuffix(token.finish.stop or "")
         if not self._stops:

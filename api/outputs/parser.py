@@ -1,12 +1,18 @@
-"""Parses a turn into thinking, text and tool calls, however it is cut into pieces."""
+"""Parses a turn's text into thinking, text and tool calls, however it is cut into pieces."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
+from functools import lru_cache
 from typing import NamedTuple
 
-from api.outputs.holdback import first_possible_start
-from api.syntax.calls import CallSyntax
-from api.syntax.thinking import END_THINK, THINK, Thinking
+from api.outputs.buffer import Buffer
+from api.outputs.pairs import PairsReader
+from api.outputs.values import JsonObjectReader, ValueReader
+from api.syntax.calls import ANY_SLOT, JSON, NAME, SLOT_PATTERNS, CallSyntax, before_slot
+from api.syntax.turn import Start, TurnSyntax
+
+NAME_LETTER = r"[\w.:/ -]"
 
 
 class Kind(Enum):
@@ -21,137 +27,185 @@ class ParsedText(NamedTuple):
     text: str
 
 
+class Placed(NamedTuple):
+    parsed: ParsedText
+    offset: int  # in all that was pushed. Thinking and text are that very slice
+
+
 State = Callable[[], ParsedText | None]
 
 
-def turn_markers(thinking: Thinking, syntax: CallSyntax | None) -> list[str]:
-    """List the markers that the parser must see, even where they are special tokens."""
-    markers = []
-    if thinking is not Thinking.NEVER:
-        markers += [THINK, END_THINK]
-    if syntax:
-        markers += [syntax.opener, syntax.before_name, syntax.before_arguments, syntax.after]
-    return markers
-
-
 class TurnParser:
-    """A state machine. Each state is a method that takes what it can from `_text`, and may name the next state."""
+    """A state machine. Each state is a method that takes what it can from the buffer, and may name the next state."""
 
-    def __init__(self, thinking: Thinking, syntax: CallSyntax | None) -> None:
+    def __init__(self, syntax: TurnSyntax) -> None:
         self._syntax = syntax
-        self._text = ""  # pushed, and not yet parsed
-        self._ended = False
-        self._scanner = _JsonScanner()
-        first_states: dict[Thinking, State] = {
-            Thinking.NEVER: self._in_text,
-            Thinking.MAY_BEGIN: self._before_thinking,
-            Thinking.BEGUN: self._in_thinking,
+        self._buffer = Buffer()
+        self._may_think = syntax.start is Start.NEW
+        self._bare_heads = syntax.calls.bare_heads(list(syntax.tools)) if syntax.calls else []
+        self._text_closers = _text_closers(syntax)
+        self._heads: Sequence[str] = ()  # the spellings of the call's head that comes next
+        self._arguments: JsonObjectReader | ValueReader | PairsReader | None = None
+        first_states: dict[Start, State] = {
+            Start.NEW: self._at_start,
+            Start.IN_THINKING: self._before_thinking,
+            Start.AFTER_THINKING: self._at_start,
+            Start.IN_TEXT: self._in_text,
         }
-        self._state = first_states[thinking]
+        self._state = first_states[syntax.start]
 
-    def push(self, text: str, *, last: bool) -> list[ParsedText]:
+    @property
+    def num_parsed(self) -> int:
+        return self._buffer.offset
+
+    @property
+    def current_kind(self) -> Kind | None:
+        """What more text would be, if that is thinking or text."""
+        return {self._in_thinking: Kind.THINKING, self._in_text: Kind.TEXT}.get(self._state)
+
+    def push(self, text: str, *, last: bool) -> list[Placed]:
         """Parse the turn's next piece. What may be the start of a marker is held back, unless the piece is the last."""
-        self._text += text
-        self._ended = last
+        self._buffer.text += text
+        self._buffer.has_ended = last
         events = []
         while True:
             state = self._state
-            event = state()
-            if event and event.text:
-                events.append(event)
+            offset = self._buffer.offset
+            parsed = state()
+            if parsed and parsed.text:
+                events.append(Placed(parsed, offset))
             if self._state is state:
                 return events
 
-    def _before_thinking(self) -> None:
-        start = self._text.lstrip()
-        if start.startswith(THINK):
-            self._text = start.removeprefix(THINK)
-            self._state = self._in_thinking
-        elif self._ended or not THINK.startswith(start):
+    def _at_start(self) -> None:
+        """Tell what the turn's next part is by its first words. One that has no opener is text."""
+        openers = self._openers()
+        buffer = self._buffer
+        start = buffer.text.lstrip()
+        for opener, state in openers.items():
+            if start.startswith(opener.strip()):
+                buffer.take(len(buffer.text) - len(start))
+                if opener not in self._bare_heads:
+                    buffer.skip(opener.strip())
+                self._state = state
+                return
+        may_be_opener = any(opener.strip().startswith(start) for opener in openers)
+        if buffer.has_ended or not may_be_opener:
             self._state = self._in_text
+
+    def _openers(self) -> dict[str, State]:
+        syntax = self._syntax
+        openers: dict[str, State] = dict.fromkeys(self._bare_heads, self._before_calls)
+        if syntax.text:
+            openers |= dict.fromkeys(syntax.text.openers, self._in_text)
+        if syntax.thinking and self._may_think:
+            openers[syntax.thinking.opener] = self._before_thinking
+        return openers
+
+    def _before_thinking(self) -> None:
+        assert self._syntax.thinking
+        opener = self._syntax.thinking.opener
+        whitespace = opener.removeprefix(opener.rstrip())
+        if not self._buffer.may_become([whitespace]):
+            self._buffer.skip(whitespace)
+            self._state = self._in_thinking
 
     def _in_thinking(self) -> ParsedText:
-        return ParsedText(Kind.THINKING, self._take_until(END_THINK, then=self._after_thinking))
+        assert self._syntax.thinking
+        thought, closer = self._buffer.take_until(_with_less_whitespace(self._syntax.thinking.closer))
+        if closer:
+            self._buffer.skip(closer)
+            self._may_think = self._syntax.text is not None  # a model with channels may go back to any
+            self._state = self._after_thinking
+        return ParsedText(Kind.THINKING, thought)
 
     def _after_thinking(self) -> None:
-        self._text = self._text.lstrip("\n")
-        if self._text:
-            self._state = self._in_text
+        while self._buffer.skip("\n"):
+            pass
+        if self._buffer.text:
+            self._state = self._at_start
 
     def _in_text(self) -> ParsedText:
-        if self._syntax:
-            return ParsedText(Kind.TEXT, self._take_until(self._syntax.opener, then=self._before_calls))
-        return ParsedText(Kind.TEXT, self._take(len(self._text)))
+        syntax = self._syntax
+        text, closer = self._buffer.take_until(self._text_closers)
+        if syntax.text and closer == syntax.text.closer:
+            self._buffer.skip(closer)
+            self._state = self._at_start
+        elif closer:
+            self._buffer.take(len(closer) - len(closer.lstrip()))
+            self._state = self._before_calls
+        elif syntax.text and self._buffer.has_ended:
+            text = text.removesuffix(syntax.text.end)
+        return ParsedText(Kind.TEXT, text)
 
     def _before_calls(self) -> None:
-        assert self._syntax
-        self._take_until(self._syntax.lead, then=self._in_name)
+        self._heads = [head.lstrip() for head in self._calls.heads]
+        self._state = self._in_head
 
-    def _in_name(self) -> ParsedText | None:
-        assert self._syntax
-        if self._syntax.before_arguments not in self._text:
-            return None
-        return ParsedText(Kind.CALL_BEGUN, self._take_until(self._syntax.before_arguments, then=self._in_arguments))
-
-    def _in_arguments(self) -> ParsedText:
-        """Take the arguments. They are one JSON object, so they end where its brace closes."""
-        end = self._scanner.find_end(self._text)
-        if end is None:
-            end = len(self._text)
-        else:
-            self._state = self._between_calls
-        return ParsedText(Kind.ARGUMENTS, self._take(end))
-
-    def _between_calls(self) -> None:
-        assert self._syntax
-        self._take_until(self._syntax.before_name, then=self._in_name)
-
-    def _take_until(self, marker: str, then: State) -> str:
-        """Take the text before the marker and go to the state `then`. Until it comes, take all that cannot start it."""
-        start = self._text.find(marker)
-        if start >= 0:
-            before = self._take(start)
-            self._take(len(marker))
-            self._state = then
-            return before
-        if self._ended:
-            return self._take(len(self._text))
-        return self._take(first_possible_start(self._text, marker))
-
-    def _take(self, length: int) -> str:
-        taken = self._text[:length]
-        self._text = self._text[length:]
-        return taken
-
-
-class _JsonScanner:
-    """Finds the end of a JSON object that arrives in pieces."""
-
-    def __init__(self) -> None:
-        self._depth = 0
-        self._in_string = False
-        self._escaped = False
-
-    def find_end(self, piece: str) -> int | None:
-        """Scan the next piece, and return the index just after the closing brace. None if the object goes on."""
-        for index, letter in enumerate(piece):
-            if self._in_string:
-                self._scan_in_string(letter)
-                continue
-            if letter == '"':
-                self._in_string = True
-            elif letter == "{":
-                self._depth += 1
-            elif letter == "}":
-                self._depth -= 1
-            if self._depth == 0:
-                return index + 1
+    def _in_head(self) -> ParsedText | None:
+        for head in self._heads:
+            if match := _pattern_of(head).match(self._buffer.text):
+                self._buffer.take(match.end())
+                self._arguments = self._reader_for(match["name"])
+                self._state = self._in_arguments
+                return ParsedText(Kind.CALL_BEGUN, match["name"])
         return None
 
-    def _scan_in_string(self, letter: str) -> None:
-        if self._escaped:
-            self._escaped = False
-        elif letter == "\\":
-            self._escaped = True
-        elif letter == '"':
-            self._in_string = False
+    def _reader_for(self, name: str) -> JsonObjectReader | ValueReader | PairsReader:
+        calls = self._calls
+        if calls.pairs:
+            return PairsReader(self._buffer, calls, calls.pairs, self._syntax.tools.get(name, {}))
+        if calls.quote == JSON:
+            return JsonObjectReader(self._buffer)
+        return ValueReader(self._buffer, calls.quote)
+
+    def _in_arguments(self) -> ParsedText:
+        assert self._arguments
+        piece = self._arguments.read()
+        if self._arguments.is_done:
+            self._state = self._after_call
+        return ParsedText(Kind.ARGUMENTS, piece)
+
+    def _after_call(self) -> None:
+        calls, buffer = self._calls, self._buffer
+        next_starts = tuple(map(before_slot, calls.next_heads))
+        if buffer.text.startswith(next_starts):
+            self._heads = calls.next_heads
+            self._state = self._in_head
+        elif calls.text_may_follow and not buffer.may_become(next_starts) and buffer.skip(calls.ends[0]):
+            self._state = self._in_text
+
+    @property
+    def _calls(self) -> CallSyntax:
+        assert self._syntax.calls
+        return self._syntax.calls
+
+
+def _text_closers(syntax: TurnSyntax) -> list[str]:
+    closers = []
+    if syntax.text:
+        closers.append(syntax.text.closer)
+    if syntax.calls and syntax.calls.trigger:
+        closers += _with_less_whitespace(syntax.calls.gap + syntax.calls.trigger)
+    return closers
+
+
+def _with_less_whitespace(marker: str) -> list[str]:
+    """List a marker with all of its leading whitespace, with less, and with none."""
+    num_spaces = len(marker) - len(marker.lstrip())
+    return [marker[start:] for start in range(num_spaces + 1)]
+
+
+@lru_cache(maxsize=256)
+def _pattern_of(head: str) -> re.Pattern[str]:
+    parts = []
+    name = f"(?P<name>{NAME_LETTER}+?)"
+    for part in ANY_SLOT.split(head):
+        if part == NAME:
+            parts.append(name)
+            name = "(?P=name)"
+        else:
+            parts.append(SLOT_PATTERNS.get(part) or re.escape(part))
+    if head.endswith(NAME):
+        parts.append(f"(?=(?!{NAME_LETTER})(?s:.))")  # only what follows shows that the name is whole
+    return re.compile("".join(parts))

@@ -1,67 +1,102 @@
 """Renders a conversation with the model's chat template, and tokenizes it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
 from api.errors import invalid
 from api.http.json import Json
-from api.prompts.conversation import Call, Conversation, Image, ToolMode, ToolSpec, Turn
+from api.prompts.conversation import Call, Conversation, Image, ToolMode, Turn
+from api.prompts.ending import Ending
+from api.prompts.history import THINKING, fit_calls, place_thinking, template_arguments
 from api.prompts.images.marks import MARK, Marked
-from api.prompts.plain_tools import write_tools_as_text
-from api.prompts.probes import Probes
+from api.prompts.learning.language import Language
+from api.prompts.learning.probes import Probes
+from api.prompts.listing_tools import nearest_listable, template_tool
+from api.prompts.plain_tools import with_calls_as_text, with_results_as_text, with_tool_guide
 from api.prompts.roles import fit_order, nearest_role
 from api.prompts.served_model import ServedModel
+from api.prompts.templates import Template, TemplateRefusal
 from api.prompts.tokenizing import ImageFiles, Prompt
-from api.syntax.calls import HERMES, CallSyntax, detect_call_syntax
-from api.syntax.thinking import END_THINK
+
+TRUSTED_ROLES = "system", "developer", "assistant"
 
 
 class RenderedChat(NamedTuple):
-    text: str
-    syntax: CallSyntax  # in which the model will write any calls
+    text: str  # escaped
+    language: Language
+    continued: str  # the end of `text` that is the last message's own, if the model is to go on with that
 
 
 def render(conversation: Conversation, model: ServedModel) -> RenderedChat:
-    """Render the prompt. A model whose template has no known call syntax is taught Hermes's."""
     tools = []
     if conversation.tool_choice.mode is not ToolMode.NONE:
-        tools = [_template_tool(tool) for tool in conversation.tools]
-    syntax = detect_call_syntax(model.template.source(with_tools=bool(tools)))
-    probes = model.template.probes(with_tools=bool(tools and syntax))
+        tools = [template_tool(tool) for tool in conversation.tools]
+    template = model.templates.choose(with_tools=bool(tools))
+    language = template.language
+    escape = template.escaper.escape
+    tools = escape(tools)
+    probes = template.probes_with_tools if tools and language.lists_tools else template.probes
 
-    messages = [_template_message(turn, number, model, probes) for number, turn in enumerate(conversation.messages)]
+    messages = [
+        _template_message(turn, nearest_role(turn.role, number, probes), model, template)
+        for number, turn in enumerate(conversation.messages)
+    ]
     if conversation.image_urls():
         model.encoder.check_text_beside_images("\n".join(message["content"] for message in messages))
     if tools and conversation.tool_prompt:
-        messages[-1]["content"] += f"\n---\n{conversation.tool_prompt}"
-    if not syntax:
-        messages = write_tools_as_text(messages, tools)
+        messages[-1]["content"] += f"\n---\n{escape(conversation.tool_prompt)}"
+    last_content = messages[-1]["content"]
+    if tools and not language.lists_tools:
+        messages[0] = with_tool_guide(messages[0], tools, language.calls)
         tools = []
-    messages = fit_order(messages, probes)
 
-    variables = _template_variables(conversation, model)
-    text = model.template.render(messages, tools, variables, conversation.ending, conversation.documents)
-    return RenderedChat(text, syntax or HERMES)
+    messages = _fit(messages, language, probes)
+    variables = escape(_template_variables(conversation, language))
+    documents = escape(conversation.documents)
+    try:
+        text = template.render(messages, tools, variables, conversation.ending, documents)
+    except TemplateRefusal:
+        listable = [nearest_listable(tool, template) for tool in tools]
+        if listable == tools:
+            raise
+        text = template.render(messages, listable, variables, conversation.ending, documents)
+    continued = _shown_end(text, last_content) if conversation.ending is Ending.CONTINUED else ""
+    return RenderedChat(text, language, continued)
 
 
 def tokenize(text: str, conversation: Conversation, model: ServedModel, files: ImageFiles) -> Prompt:
     """Tokenize the rendered text of a conversation, with its images."""
-    marked = Marked(text, conversation.image_urls())
+    marked = Marked(text, conversation.image_urls(), is_escaped=True)
     return model.encode(marked, files, add_special_tokens=conversation.add_special_tokens)
 
 
-def _template_message(message: Turn, number: int, model: ServedModel, probes: Probes) -> Json:
+def _fit(messages: list[Json], language: Language, probes: Probes) -> list[Json]:
+    """Put the messages in the nearest form in which the template shows them all."""
+    history = language.call_history
+    if history is None:
+        messages = [with_calls_as_text(message, language.calls) for message in messages]
+    shows_results = history is not None or (language.lists_tools and probes.takes("user", "assistant", "tool"))
+    if not shows_results:
+        messages = with_results_as_text(messages)
+    messages = fit_order(messages, probes)
+    if history:
+        messages = fit_calls(messages, language, history)
+    return [place_thinking(message, language) for message in messages]
+
+
+def _template_message(turn: Turn, role: str, model: ServedModel, template: Template) -> Json:
     """Write a message as transformers' templates take it. They test for keys, so empty ones are left out."""
     optional = {
-        "reasoning_content": message.thinking,
-        "name": message.name,
-        "tool_calls": [_template_call(call) for call in message.calls],
-        "tool_call_id": message.call_id,
+        THINKING: turn.thinking,
+        "name": turn.name,
+        "tool_calls": [_template_call(call, template.language) for call in turn.calls],
+        "tool_call_id": turn.call_id,
     }
     given = {key: value for key, value in optional.items() if value}
-    role = nearest_role(message.role, number, probes)
-    return {"role": role, **given, "content": _content(message.parts, model, probes)}
+    content_escaper = template.trusting_escaper if role in TRUSTED_ROLES else template.escaper
+    content = content_escaper.escape(_content(turn.parts, model, template.probes))
+    return {**template.escaper.escape({"role": role, **given}), "content": content}
 
 
 def _content(parts: Sequence[str | Image], model: ServedModel, probes: Probes) -> str:
@@ -78,29 +113,17 @@ def _content(parts: Sequence[str | Image], model: ServedModel, probes: Probes) -
     return "".join(pieces)
 
 
-def _template_call(call: Call) -> Json:
-    return {"id": call.id, "type": call.type, "function": {"name": call.name, "arguments": call.arguments}}
+def _template_call(call: Call, language: Language) -> Json:
+    function = {"name": call.name, "arguments": template_arguments(call.arguments, language)}
+    return {"id": call.id, "type": call.type, "function": function}
 
 
-def _template_tool(tool: ToolSpec) -> Json:
-    function: Json = {"name": tool.name}
-    if tool.description is not None:
-        function["description"] = tool.description
-    function["parameters"] = tool.parameters
-    return {"type": "function", "function": function}
-
-
-def _template_variables(conversation: Conversation, model: ServedModel) -> Mapping[str, Any]:
-    """Return the request's variables, with its reasoning effort under the name that the template knows."""
-    given = conversation.template_variables
+def _template_variables(conversation: Conversation, language: Language) -> dict[str, Any]:
     effort = conversation.reasoning_effort
-    if effort is None:
-        return given
-    template = model.template.source(with_tools=bool(conversation.tools))
-    if "reasoning_effort" in template:
-        return {"reasoning_effort": effort, **given}
-    if "enable_thinking" in template:
-        return {"enable_thinking": effort != "none", **given}
-    if effort == "none" and END_THINK in template:
-        raise invalid(f"`reasoning_effort` cannot be `none`: the template of {model.id} has no switch for thinking")
-    return given
+    from_effort = language.efforts.variables(effort) if effort else {}
+    return {**from_effort, **conversation.template_variables}
+
+
+def _shown_end(text: str, content: str) -> str:
+    """Return a continued message's content as the prompt ends with it, since a template may have trimmed it."""
+    return content if text.endswith(content.lstrip()) else content.rstrip()

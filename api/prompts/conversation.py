@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, ClassVar, NamedTuple
 
+from api.errors import ApiError
 from api.http.json import Json
+from api.prompts.ending import Ending
 from api.prompts.grammars import OutputFormat
 from api.prompts.limits import Truncation
 from api.prompts.sequences import SamplingOptions
-from api.prompts.templates import Ending
+from common.errors import ErrorType
 
 
 class Image(NamedTuple):
@@ -21,7 +23,7 @@ class Call(NamedTuple):
 
     id: str | None
     name: str
-    arguments: Any  # parsed, if they were valid JSON
+    arguments: Any  # JSON text, or what it spells
     type: str = "function"
 
 
@@ -40,6 +42,7 @@ class ToolSpec(NamedTuple):
     name: str
     description: str | None
     parameters: Json  # the JSON schema of its arguments
+    strict: bool = False  # the whole schema is enforced, or else the request is refused
 
 
 class ToolMode(Enum):
@@ -73,6 +76,7 @@ class Conversation:
     # How it is answered.
     truncation: Truncation | None = None
     output_format: OutputFormat | None = None
+    thinking_budget: int | None = None  # in tokens
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
 
     def image_urls(self) -> list[str]:
@@ -80,3 +84,15 @@ class Conversation:
         for message in self.messages:
             urls += [part.url for part in message.parts if isinstance(part, Image)]
         return urls
+
+    def callable_tools(self) -> list[ToolSpec]:
+        names = {tool.name for tool in self.tools}
+        if len(names) < len(self.tools):
+            raise ApiError(ErrorType.TOOL, "`tools` has two with the same name")
+        choice = self.tool_choice
+        if choice.mode is ToolMode.NONE:
+            return []
+        chosen = names if choice.names is None else set(choice.names)
+        if not chosen <= names or (choice.mode is ToolMode.REQUIRED and not chosen):
+            raise ApiError(ErrorType.TOOL, "`tool_choice` asks for a tool that is not in `tools`")
+        return [tool for tool in self.tools if tool.name in chosen]

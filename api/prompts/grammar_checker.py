@@ -62,6 +62,21 @@ class GrammarChecker:
             raise invalid(f"`{field}` is not a grammar that we can follow: {answer.text}")
         return answer.is_slow
 
+    async def compiles_quickly(self, grammar: str) -> bool:
+        """Say whether a grammar passes a short try. It is for one that could be replaced by a simpler one."""
+        try:
+            async with self._short_tries.slot(len(grammar)):
+                answer = await self._try(Task.COMPILE, grammar, SHORT_TRY_S)
+        except LineFull:
+            raise _overloaded() from None
+        return answer.verdict is Verdict.GOOD
+
+    async def may_start(self, grammar: str, text: str, field: str) -> bool:
+        """Check a grammar of one rule, and say whether what it allows may start with a text."""
+        await self.check(grammar, field)
+        answer = await self._answer(Task.TRY_START, f"{grammar}\0{text}", field)
+        return answer.verdict is Verdict.GOOD
+
     async def _answer(self, task: Task, text: str, field: str) -> Answer:
         """Return the answer to a task, from memory if it is there. Refuse one that is over a limit."""
         key = blake2b(f"{task} {text}".encode()).digest()
@@ -81,7 +96,7 @@ class GrammarChecker:
         try:
             return await asyncio.shield(check.work)
         except LineFull:
-            raise ApiError(ErrorType.OVERLOADED, "Too many grammars are waiting to be checked") from None
+            raise _overloaded() from None
         finally:
             check.num_callers -= 1
             if not check.num_callers:
@@ -153,6 +168,10 @@ class Sandbox:
             raise
         verdict, answer_text, _ = json.loads(line)
         return Answer(Verdict(verdict), answer_text)
+
+
+def _overloaded() -> ApiError:
+    return ApiError(ErrorType.OVERLOADED, "Too many grammars are waiting to be checked")
 
 
 def _end(process: subprocess.Popen[bytes], connection: socket.socket) -> None:

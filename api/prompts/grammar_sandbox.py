@@ -30,6 +30,7 @@ MAX_REASON_CHARACTERS = 400
 class Task(StrEnum):
     CONVERT = auto()  # from GBNF or Lark, to Lark
     COMPILE = auto()
+    TRY_START = auto()  # its text is a grammar of one rule, a null character, and a text to start with
 
 
 class Verdict(StrEnum):
@@ -66,7 +67,7 @@ def _answer_in_fork(task: Task, text: str, cpu_s: float, tokenizer: LLTokenizer)
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # Rust's last words are not for the log
             signal.setitimer(signal.ITIMER_PROF, cpu_s)
             thread = ThreadPoolExecutor(1)  # for its deep stack
-            work = thread.submit(_convert, text) if task is Task.CONVERT else thread.submit(_compile, text, tokenizer)
+            work = thread.submit(_run, task, text, tokenizer)
             with os.fdopen(writing, "w") as pipe:
                 json.dump(work.result(), pipe)
             exit_code = 0
@@ -83,6 +84,17 @@ def _answer_in_fork(task: Task, text: str, cpu_s: float, tokenizer: LLTokenizer)
         sys.exit(1)
     # When memory is refused, Rust aborts and Python raises. A full stack is a segmentation fault.
     return json.dumps(Answer(Verdict.OUT_OF_TIME if exit_code == -signal.SIGPROF else Verdict.OUT_OF_MEMORY))
+
+
+def _run(task: Task, text: str, tokenizer: LLTokenizer) -> Answer:
+    match task:
+        case Task.CONVERT:
+            return _convert(text)
+        case Task.COMPILE:
+            return _compile(text, tokenizer)
+    grammar, _, start = text.partition("\0")
+    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LIMITS)
+    return Answer(Verdict.GOOD if matcher.consume_tokens(list(start.encode())) else Verdict.INVALID)
 
 
 def _convert(text: str) -> Answer:

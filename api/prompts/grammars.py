@@ -4,6 +4,7 @@ What is done here takes time in proportion to a grammar's size. The rest is left
 """
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,6 @@ from llguidance import LLMatcher
 
 from api.errors import invalid
 from api.http.json import Json
-from common.settings import ApiSettings
 
 MAX_GRAMMAR_BYTES = 256 * 1024
 MAX_GRAMMAR_OBJECTS = 4000
@@ -23,6 +23,8 @@ KEYS_OF_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definition
 KEYS_OF_SCHEMAS = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 # Left to itself, JSON may hold whitespace for ever.
 JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+OPTIONS_AFTER_A_START = {"whitespace_pattern": r"[ \n\t]{1,40}"}  # a caller may have laid it out in any way
+JSON_START = re.compile(r"""^\s*([{\["].*)|(?:^|\s)(\{\s*(?:".*)?|\[\s*(?:["{].*)?)$""", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,23 @@ class JsonFormat:
     def rule(self) -> str:
         check_size(json.dumps(self.schema), self.field)
         return json_rule(self.schema)
+
+    def begun_in(self, text: str) -> str:
+        """Return the JSON that a text ends with, which may come after some words."""
+        match = JSON_START.search(text)
+        return match[1] or match[2] if match else ""
+
+    def rule_after(self, begun: str) -> str:
+        """Write a rule that also takes the whitespace of some JSON that has begun, and its order of keys."""
+        schema = json.loads(json.dumps(self.schema))  # a copy
+        places: dict[str, int] = {}
+        for key in re.findall(r'"([^"]*)"\s*:', begun):
+            places.setdefault(key, len(places))
+        for node in list(_nodes(schema)):
+            if isinstance(node.get("properties"), dict):
+                in_order = sorted(node["properties"].items(), key=lambda pair: places.get(pair[0], len(places)))
+                node["properties"] = dict(in_order)
+        return json_rule(schema, OPTIONS_AFTER_A_START)
 
 
 @dataclass(frozen=True)
@@ -73,7 +92,7 @@ def regex_rule(pattern: str) -> str:
     return str(grammar["lark_grammar"]).partition(":")[2].strip()
 
 
-def json_rule(schema: Json) -> str:
+def json_rule(schema: Json, options: Json = JSON_OPTIONS) -> str:
     schema = json.loads(json.dumps(schema))  # a copy
     nodes = list(_nodes(schema))
     # Where one object's properties are spread over several nodes, no node knows them all.
@@ -86,15 +105,12 @@ def json_rule(schema: Json) -> str:
             node.setdefault("type", "object")
         if not has_spread_properties:
             _forbid_other_properties(node)
-    schema["x-guidance"] = JSON_OPTIONS
+    schema["x-guidance"] = options
     return f"%json {json.dumps(schema)}"
 
 
-def finish_grammar(lark: str, settings: ApiSettings, field: str) -> str:
-    """Return a grammar in the form that workers take, unless it is too long or grammars are turned off."""
-    if settings.disable_grammar_support:
-        raise invalid(f"`{field}` needs a grammar, and the server was started with --disable-grammar-support")
-    check_size(lark, field)
+def as_grammar(lark: str) -> str:
+    """Return a grammar in the form that workers take."""
     # Forcing would turn text that spells a special token into that token.
     return LLMatcher.grammar_from_lark(f'%llguidance {{"no_forcing": true}}\n{lark}')
 

@@ -3,17 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from msgspec import structs
+
 from api.prompts import chat
 from api.prompts.conversation import Conversation, ToolMode
-from api.prompts.grammars import OutputFormat, finish_grammar
+from api.prompts.escaping import unescape
+from api.prompts.grammars import OutputFormat
 from api.prompts.images.marks import Marked
 from api.prompts.limits import Truncation
 from api.prompts.sequences import SamplingOptions, build_requests
 from api.prompts.served_model import ServedModel
 from api.prompts.tokenizing import ImageFiles, Prompt
-from api.prompts.turn_grammar import callable_tools, grammar_for_turn
-from api.syntax.calls import CallSyntax
-from api.syntax.thinking import Thinking, detect_thinking
+from api.prompts.turn_start import answer_so_far, thinking_budget, turn_after
+from api.syntax.turn import TurnSyntax
 from common.generation import GenerationRequest
 
 RawPrompt = str | list[int]
@@ -47,8 +49,9 @@ class EncodedInput:
     requests: list[GenerationRequest]
     num_characters: int  # of the prompts' text
     echoes: Sequence[str] = ()  # one for each prompt, if they were asked for
-    thinking: Thinking = Thinking.NEVER
-    syntax: CallSyntax | None = None  # if the model may call tools
+    turn: TurnSyntax = field(default_factory=TurnSyntax)
+    answer_so_far: str = ""  # in a message that is continued
+    needs_grammar: bool = False  # which a `Constrainer` then adds
 
 
 def image_urls(model_input: ModelInput, model: ServedModel) -> list[str]:
@@ -71,37 +74,40 @@ def encode(model_input: ModelInput, model: ServedModel, files: ImageFiles) -> En
 
 
 def _encode_conversation(conversation: Conversation, model: ServedModel, files: ImageFiles) -> EncodedInput:
-    schemas = callable_tools(conversation)
-    text, syntax = chat.render(conversation, model)
-    thinking = detect_thinking(model.template.source(with_tools=False), text)
-    _check_before_tokenizing(Marked(text, conversation.image_urls()), conversation, model)
-    prompt = chat.tokenize(text, conversation, model, files)
+    may_call = bool(conversation.callable_tools())
+    rendered = chat.render(conversation, model)
+    text = unescape(rendered.text)
+    _check_before_tokenizing(Marked(rendered.text, conversation.image_urls(), is_escaped=True), conversation, model)
+    prompt = chat.tokenize(rendered.text, conversation, model, files)
     prompt = _fit(prompt, conversation, model)
 
     sampling = conversation.sampling
     if conversation.tool_choice.mode is ToolMode.REQUIRED:
         sampling = replace(sampling, stop=())  # a stop string must not cut the call short
+    turn = turn_after(rendered, conversation)
+    if may_call:
+        turn = structs.replace(turn, calls=rendered.language.calls)
+    needs_grammar = may_call or conversation.output_format is not None
     requests = build_requests(
         [prompt],
         sampling,
         model,
         prompt_field=conversation.prompt_field,
-        grammar=grammar_for_turn(conversation, model, thinking, syntax, schemas),
-        stop_until=syntax.opener if schemas else None,
+        has_grammar=needs_grammar,
+        thinking_budget=thinking_budget(turn, conversation, rendered.language, model.encoder),
     )
-    return EncodedInput(requests, len(text), thinking=thinking, syntax=syntax if schemas else None)
+    answer = unescape(answer_so_far(rendered))
+    return EncodedInput(requests, len(text), turn=turn, answer_so_far=answer, needs_grammar=needs_grammar)
 
 
 def _encode_raw_prompts(raw: RawPrompts, model: ServedModel, files: ImageFiles) -> EncodedInput:
     prompts = [_tokenize(given, raw, model, files) for given in raw.prompts]
-    grammar = None
-    if raw.output_format:
-        grammar = finish_grammar(f"start: {raw.output_format.rule()}", model.settings, raw.output_format.field)
-    requests = build_requests(prompts, raw.sampling, model, prompt_field=raw.prompt_field, grammar=grammar)
+    needs_grammar = raw.output_format is not None
+    requests = build_requests(prompts, raw.sampling, model, prompt_field=raw.prompt_field, has_grammar=needs_grammar)
     echoes = []
     if raw.echo:
         echoes = [_echo(given, prompt, raw, model) for given, prompt in zip(raw.prompts, prompts, strict=True)]
-    return EncodedInput(requests, sum(map(len, raw.texts)), echoes)
+    return EncodedInput(requests, sum(map(len, raw.texts)), echoes, needs_grammar=needs_grammar)
 
 
 def _tokenize(given: RawPrompt, raw: RawPrompts, model: ServedModel, files: ImageFiles) -> Prompt:
@@ -130,4 +136,4 @@ def _echo(given: RawPrompt, prompt: Prompt, raw: RawPrompts, model: ServedModel)
     """Return a prompt's text: as it was given if that is what the model reads, and else decoded from its tokens."""
     if isinstance(given, str) and raw.truncation is None and not raw.echo_special_tokens:
         return given
-    return model.encoder.decode(prompt.ids, skip_special_tokens=not raw.echo_special_tokens)
+    return model.encoder.decode(prompt.ids, skip_special_tokens=False)

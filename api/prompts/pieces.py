@@ -7,20 +7,23 @@ from typing import Any
 import numpy as np
 
 from api.http.json import Json
+from api.prompts.escaping import BREAK, unescape
+from api.prompts.images.marks import Marked
 
 PAGE_TOKENS = 2048
+FIRST_CODES_BY_SIZE = 0, 0x80, 0x800, 0x10000  # of one to four bytes
 NO_PLACE = (0, 0)  # of a token that the tokenizer adds, such as BOS
 
 
 class Pieces:
-    def __init__(self, text: str, encoding: Any) -> None:
-        self._data = text.encode()
+    def __init__(self, marked: Marked, encoding: Any) -> None:
+        self._data = (unescape(marked.text) if marked.is_escaped else marked.text).encode()
         self._ids = np.array(encoding.ids, dtype=np.uint32)
         # `encoding.offsets` would hold the GIL until it had made a tuple for every token.
         character_offsets = array("q")
         for index in range(len(self._ids)):
             character_offsets.extend(encoding.token_to_chars(index) or NO_PLACE)
-        self._byte_offsets = _character_starts(self._data)[np.asarray(character_offsets)].reshape(-1, 2)
+        self._byte_offsets = _character_starts(marked)[np.asarray(character_offsets)].reshape(-1, 2)
 
     def pages(self) -> Iterator[list[Json]]:
         """List each token with its part of the text, and where that is in bytes."""
@@ -32,7 +35,10 @@ class Pieces:
             ]
 
 
-def _character_starts(data: bytes) -> np.ndarray:
-    """Find the byte at which each character of UTF-8 starts, and that at which the last one ends."""
-    is_continuation = np.frombuffer(data, dtype=np.uint8) >> 6 == 0b10
-    return np.append(np.flatnonzero(~is_continuation), len(data)).astype(np.uint32)
+def _character_starts(marked: Marked) -> np.ndarray:
+    """Find the byte of UTF-8 at which each character starts, and that at which the last one ends."""
+    codes = np.frombuffer(marked.text.encode("utf-32-le"), dtype=np.uint32)
+    sizes = np.searchsorted(FIRST_CODES_BY_SIZE, codes, side="right")
+    if marked.is_escaped:
+        sizes[codes == ord(BREAK)] = 0
+    return np.append(0, np.cumsum(sizes)).astype(np.uint32)

@@ -4,7 +4,7 @@ from itertools import takewhile
 
 from api.errors import invalid
 from api.http.json import Json
-from api.prompts.probes import CALL, Probes
+from api.prompts.learning.probes import CALL, Probes
 
 SYNONYMS = {
     "system": "system",

@@ -7,7 +7,7 @@ from functools import partial
 from api.errors import invalid
 from api.prompts.served_model import ServedModel
 from api.prompts.tokenizing import Prompt
-from common.generation import GenerationRequest, SamplingParams
+from common.generation import GenerationRequest, SamplingParams, ThinkingBudget
 from common.images.decoding import BidirectionalSpan
 from common.queue.keys import digest
 
@@ -47,8 +47,8 @@ def build_requests(
     model: ServedModel,
     *,
     prompt_field: str,
-    grammar: str | None,
-    stop_until: str | None = None,
+    has_grammar: bool,
+    thinking_budget: ThinkingBudget | None = None,
 ) -> list[GenerationRequest]:
     """Check the prompts and options against the model, and list each prompt's sequences in turn."""
     _check_options(options, model)
@@ -56,10 +56,9 @@ def build_requests(
     new_request = partial(
         GenerationRequest,
         adapter=model.adapter,
-        grammar=grammar,
         stop=tuple(options.stop),
-        stop_until=stop_until,
-        stop_token_ids=_stop_token_ids(options, model, has_grammar=grammar is not None),
+        thinking_budget=thinking_budget,
+        stop_token_ids=_stop_token_ids(options, model, has_grammar=has_grammar),
         ignore_eos=options.ignore_eos,
         min_tokens=options.min_tokens,
         allowed_token_ids=tuple(set(options.allowed_token_ids)),

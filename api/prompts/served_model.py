@@ -4,11 +4,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from api.errors import invalid
+from api.http.json import Json
 from api.prompts.images.expanding import Expander
 from api.prompts.images.marks import Marked, mark
 from api.prompts.limits import TokenLimits
 from api.prompts.names import public_names
-from api.prompts.templates import ChatTemplate, find_template
+from api.prompts.template_choice import ChatTemplates, find_template
 from api.prompts.tokenizing import ImageFiles, Prompt, PromptEncoder
 from common.adapters import AdapterFiles
 from common.checkpoints import hub
@@ -30,7 +31,7 @@ class ServedModel:
     tokenizer: Any
     expander: Expander | None  # only for a model that takes images
     encoder: PromptEncoder
-    template: ChatTemplate
+    templates: ChatTemplates
     limits: TokenLimits
     adapters: tuple[str, ...] = ()  # those that the workers hold, once one has said
     adapter: str | None = None  # the one that the request names
@@ -43,11 +44,12 @@ class ServedModel:
         tokenizer.chat_template = find_template(checkpoint, tokenizer.chat_template, settings.tokenizer_config_path)
         takes_images = config.model_type in VISION
         expander = Expander(checkpoint.whole, config, tokenizer) if takes_images else None
+        special = special_ids(checkpoint, config)
         limits = TokenLimits(
             context=context_length(config, settings.max_total_tokens),
             input_limit=settings.max_input_tokens or settings.max_input_length,
             vocab_size=config.get_text_config(decoder=True).vocab_size,
-            num_start_tokens=len(special_ids(checkpoint, config).start_ids),
+            num_start_tokens=len(special.start_ids),
             image_token_id=expander.token_id if expander else None,
         )
         uses_generation_config = settings.generation_config != "none"
@@ -60,7 +62,9 @@ class ServedModel:
             tokenizer=tokenizer,
             expander=expander,
             encoder=PromptEncoder(tokenizer, expander),
-            template=ChatTemplate(checkpoint.model_id, tokenizer, takes_images),
+            templates=ChatTemplates(
+                checkpoint.model_id, tokenizer, takes_images, special.eos_ids, settings.tool_call_format
+            ),
             limits=limits,
         )
 
@@ -84,6 +88,12 @@ class ServedModel:
     def takes_images(self) -> bool:
         return self.expander is not None
 
+    def describe_language(self) -> Json | None:
+        """Say how it writes calls and thinking. The first time, this learns them."""
+        if not self.templates.exist(with_tools=True):
+            return None
+        return self.templates.choose(with_tools=True).language.describe()
+
     def name_in_reply(self, requested: str | None) -> str:
         if self.adapter:
             return self.adapter
@@ -103,8 +113,8 @@ class ServedModel:
                 generation = GenerationConfig.parse(files.generation_config)
             except ValueError as error:
                 raise invalid(f"in the generation config of the adapter {name}, {error}") from error
-        template = replace(self.template, adapter_files=files)
-        return replace(self, adapter=name, adapter_files=files, generation=generation, template=template)
+        templates = replace(self.templates, adapter_files=files)
+        return replace(self, adapter=name, adapter_files=files, generation=generation, templates=templates)
 
     def mark(self, text: str, *, markdown: bool = True) -> Marked:
         """Replace each image in a text by its mark. To a model that takes no images, all is text."""

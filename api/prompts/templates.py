@@ -1,25 +1,25 @@
-"""Finds a model's Jinja chat templates, and runs them."""
+"""Runs one Jinja chat template, and keeps what is learnt from it."""
 
 import inspect
-import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from enum import Enum, auto
-from functools import partial
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, Literal
+
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from api.errors import ApiError, invalid
 from api.http.json import Json
+from api.prompts.ending import Ending
+from api.prompts.escaping import Escaper
 from api.prompts.images.marks import as_parts
+from api.prompts.learning.language import Language
+from api.prompts.learning.probes import ASKED, QUESTION, TOOLS, Probes
 from api.prompts.metering import OutOfSteps, step_limit
-from api.prompts.probes import TOOL, Probes
-from common.adapters import AdapterFiles
-from common.checkpoints.adapter_files import read_chat_template
-from common.checkpoints.checkpoint import Checkpoint
-from common.checkpoints.reading import reading
+from api.syntax.turn import TurnSyntax
 from common.errors import ErrorType, first_line
+from common.setting_types import ToolCallFormat
 
 MAX_STEPS = 10_000_000  # a few seconds' worth
 
@@ -27,50 +27,20 @@ MAX_STEPS = 10_000_000  # a few seconds' worth
 READS_PART_TYPE = re.compile(r"""\[['"]type['"]\]|\.type\b|\(['"]type['"]""")
 
 
-class Ending(Enum):
-    """How a rendered chat ends."""
-
-    NEW_TURN = auto()
-    CONTINUED = auto()  # inside its last message
-    CLOSED = auto()  # after its last message
+class TemplateRefusal(ApiError):
+    def __init__(self, cause: Exception) -> None:
+        super().__init__(ErrorType.TEMPLATE, f"The chat template refused `messages`: {first_line(cause)}")
 
 
 @dataclass(frozen=True)
-class ChatTemplate:
-    """A model's template, or that of the request's adapter."""
-
+class Template:
+    source: str
     model_id: str
     tokenizer: Any
     takes_images: bool
-    adapter_files: AdapterFiles = field(default_factory=AdapterFiles)
-    probes_by_source: dict[tuple[str, bool], Probes] = field(default_factory=dict)  # shared with the adapters' copies
-
-    @property
-    def exists(self) -> bool:
-        return bool(self._stored)
-
-    @property
-    def _stored(self) -> Any:
-        """One template, or several by name."""
-        return self.adapter_files.chat_template or self.tokenizer.chat_template
-
-    def source(self, *, with_tools: bool) -> str:
-        """Return the template's Jinja text. A model may have a separate one for tools."""
-        template = self._stored
-        if isinstance(template, dict):
-            name = "tool_use" if with_tools and "tool_use" in template else "default"
-            template = template.get(name)
-        if not template:
-            message = f"{self.model_id} has no chat template for `messages`: use /v1/completions"
-            raise ApiError(ErrorType.TEMPLATE, message)
-        return str(template)
-
-    def probes(self, *, with_tools: bool) -> Probes:
-        source = self.source(with_tools=with_tools)
-        if (source, with_tools) not in self.probes_by_source:
-            render = partial(self.render, tools=[TOOL] if with_tools else [], variables={})
-            self.probes_by_source[source, with_tools] = Probes(source, render)
-        return self.probes_by_source[source, with_tools]
+    special_tokens: Mapping[str, str]  # an adapter's, by the name that templates use
+    end_tokens: frozenset[str]
+    call_format: ToolCallFormat | Literal["auto"]
 
     def render(
         self,
@@ -80,60 +50,77 @@ class ChatTemplate:
         ending: Ending = Ending.NEW_TURN,
         documents: Sequence[Json] = (),
     ) -> str:
-        source = self.source(with_tools=bool(tools))
-        if documents and "documents" not in source:
+        if documents and "documents" not in self.source:
             raise invalid(f"`documents` is not read by the chat template of {self.model_id}: put them in a message")
-        parameters = inspect.signature(self.tokenizer.apply_chat_template).parameters
-        if reserved := variables.keys() & parameters.keys():
+        if reserved := variables.keys() & self._reserved_names:
             raise invalid(f"`chat_template_kwargs` may not set {min(reserved)}")
-        if self.takes_images and READS_PART_TYPE.search(source):
+        if self.takes_images and READS_PART_TYPE.search(self.source):
             messages = list(map(_with_parts, messages))
-        variables = {**self.adapter_files.special_tokens, **variables}
         try:
+            # With no conversation it only compiles the template, which is slow while steps are counted.
+            render_jinja_template([], chat_template=self.source)
             with step_limit(MAX_STEPS):
                 text = self.tokenizer.apply_chat_template(
                     messages,
                     tools=tools or None,
                     documents=list(documents) or None,
-                    chat_template=source,
+                    chat_template=self.source,
                     tokenize=False,
                     add_generation_prompt=ending is Ending.NEW_TURN,
                     continue_final_message=ending is Ending.CONTINUED,
-                    **variables,
+                    **{**self.special_tokens, **variables},
                 )
         except OutOfSteps:
             message = f"The chat template takes more than {MAX_STEPS} steps: send fewer `messages` or smaller `tools`"
             raise ApiError(ErrorType.TEMPLATE, message) from None
         except Exception as error:  # a template is a program, and may raise anything
-            raise ApiError(ErrorType.TEMPLATE, f"The chat template refused `messages`: {first_line(error)}") from error
+            raise TemplateRefusal(error) from error
         return str(text)
+
+    @cached_property
+    def probes(self) -> Probes:
+        return Probes(self.source, partial(self.render, tools=[]))
+
+    @cached_property
+    def probes_with_tools(self) -> Probes:
+        return Probes(self.source, partial(self.render, tools=TOOLS))
+
+    @cached_property
+    def language(self) -> Language:
+        return Language.learn(self.probes_with_tools, self._added_tokens, self.end_tokens, self.call_format)
+
+    @cached_property
+    def escaper(self) -> Escaper:
+        """For all that comes from users and tools."""
+        return Escaper(self._control_tokens)
+
+    @cached_property
+    def trusting_escaper(self) -> Escaper:
+        """For the system's and the assistant's text, which may use the markers of thinking and calls, but no turn's."""
+        language = self.language
+        markers = " ".join(TurnSyntax(thinking=language.thinking, calls=language.calls).markers())
+        between_turns = self.probes.render([ASKED, ASKED]).partition(QUESTION)[2].partition(QUESTION)[0]
+        own = {token for token in self._control_tokens if token in markers and token not in between_turns}
+        return Escaper(self._control_tokens - own)
+
+    @cached_property
+    def _control_tokens(self) -> set[str]:
+        """The special tokens, and those other added ones that the template writes, such as DeepSeek's roles."""
+        return {
+            token.content
+            for token in self.tokenizer.added_tokens_decoder.values()
+            if token.special or (token.content.startswith(("<", "[")) and token.content in self.source)
+        }
+
+    @cached_property
+    def _added_tokens(self) -> Mapping[str, int]:
+        return dict(self.tokenizer.get_added_vocab())
+
+    @cached_property
+    def _reserved_names(self) -> set[str]:
+        return set(inspect.signature(self.tokenizer.apply_chat_template).parameters)
 
 
 def _with_parts(message: Json) -> Json:
     content = message["content"]
     return message | {"content": as_parts(content)} if isinstance(content, str) else message
-
-
-def find_template(checkpoint: Checkpoint, from_tokenizer: Any, override: Path | None) -> Any:
-    """Find one template, or several by name. Besides the tokenizer's files, it may be in a processor's."""
-    if override:
-        return _read_template(override) or from_tokenizer
-    if checkpoint.is_adapter:
-        with reading(f"the chat template of {checkpoint.model_id}"):
-            return read_chat_template(checkpoint) or read_chat_template(checkpoint.whole)
-    folder = checkpoint.whole.folder
-    paths = [folder / "chat_template.json"]
-    if not from_tokenizer:
-        paths.append(folder / "processor_config.json")
-    for path in filter(Path.exists, paths):
-        if template := _read_template(path):
-            return template
-    return from_tokenizer
-
-
-def _read_template(path: Path) -> Any:
-    with reading(str(path)):
-        template = json.loads(path.read_bytes()).get("chat_template")
-        if isinstance(template, list):
-            return {named["name"]: named["template"] for named in template}
-        return template

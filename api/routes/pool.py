@@ -105,7 +105,7 @@ def _abilities(model: ServedModel) -> Json:
     return {
         "id": model.id,
         "adapters": model.adapters,
-        "chats": model.template.exists,
+        "chats": model.templates.exist(),
         "sees": model.takes_images,
     }
 

@@ -76,6 +76,7 @@ async def info(services: ServicesDep, name: Annotated[str | None, Query(alias="m
             "version": VERSION,
             "sha": None,
             "docker_label": None,
+            "chat_syntax": await services.preparer.off_loop(model.describe_language),
         }
     )
 

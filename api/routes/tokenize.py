@@ -8,6 +8,8 @@ from fastapi.responses import StreamingResponse
 
 from api.http.json import to_json
 from api.prompts import chat
+from api.prompts.escaping import unescape
+from api.prompts.images.marks import Marked
 from api.prompts.inputs import RawPrompts
 from api.prompts.pieces import Pieces
 from api.protocols import schemas
@@ -29,7 +31,7 @@ async def tokenize(body: GenerateBody, services: ServicesDep) -> Response:
         text = body.inputs
         if files:  # the text must spell the images' tokens out
             text = model.encoder.decode(model.encode_raw(text, files).ids, skip_special_tokens=False)
-        return _paged_response(model.encoder.pieces(text, add_special_tokens=not files))
+        return _paged_response(model.encoder.pieces(Marked(text, []), add_special_tokens=not files))
 
     return await services.preparer.off_loop(respond)
 
@@ -45,8 +47,8 @@ async def chat_tokenize(body: ChatBody, services: ServicesDep) -> Response:
         if files:  # the text must spell the images' tokens out
             prompt = chat.tokenize(text, conversation, model, files)
             text = model.encoder.decode(prompt.ids, skip_special_tokens=False)
-        pieces = model.encoder.pieces(text, add_special_tokens=False)
-        return _paged_response(pieces, b'{"tokenize_response":', b',"templated_text":%b}' % to_json(text))
+        pieces = model.encoder.pieces(Marked(text, [], is_escaped=True), add_special_tokens=False)
+        return _paged_response(pieces, b'{"tokenize_response":', b',"templated_text":%b}' % to_json(unescape(text)))
 
     return await services.preparer.off_loop(respond)
 

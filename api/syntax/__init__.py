@@ -1,4 +1,4 @@
-"""How models write their tool calls and their thinking, as data.
+"""How models write their thinking, their text and their tool calls, as data.
 
-`prompts` builds grammars from it and `outputs` parses by it, so it imports neither.
+`prompts` learns it from a chat template and builds grammars from it, and `outputs` parses by it. It imports neither.
 """

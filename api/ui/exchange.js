@@ -34,7 +34,7 @@ export function addChunk(exchange, { choices, usage }) {
       exchange.calls[index] ??= { id, name: called.name, arguments: "", result: "" };
       exchange.calls[index].arguments += called.arguments;
     }
-    exchange.numTokens += logprobs.length;
+    exchange.numTokens += 1; // each chunk is one token, though a chat lists only those of its content
     if (choice.finish_reason === "length") exchange.remark = "Cut off at the limit";
   }
   if (usage) exchange.numTokens = usage.completion_tokens;

@@ -11,7 +11,7 @@ export function extendPassage(passage, text, logprobs) {
   const total = logprobs.reduce((sum, logprob) => sum + (logprob ?? -Infinity), 0); // JSON has null for -Infinity
   passage.text += text;
   passage.ends.push(passage.text.length);
-  passage.percentages.push(Math.round(1000 * Math.exp(total)) / 10);
+  passage.percentages.push(logprobs.length ? Math.round(1000 * Math.exp(total)) / 10 : null);
 }
 
 /** Returns a function that brings `target` up to date with a growing passage, and shows it as it was written. */

@@ -12,12 +12,16 @@ class Encoding(NamedTuple):
 
 
 class PythonTokenizer:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, separator: str | None = None) -> None:
         self._tokenizer = tokenizer
+        self._separator = separator
+
+    def splitting_at(self, separator: str) -> "PythonTokenizer":
+        """Return one that drops this character, and makes no token across it."""
+        return PythonTokenizer(self._tokenizer, separator)
 
     def encode_batch(self, texts: list[str], add_special_tokens: bool = True) -> list[Encoding]:
-        encoded = (self._tokenizer.encode(text, add_special_tokens=add_special_tokens) for text in texts)
-        return [Encoding(ids) for ids in encoded]
+        return [Encoding(self._encode(text, add_special_tokens=add_special_tokens)) for text in texts]
 
     encode_batch_fast = encode_batch
 
@@ -37,3 +41,10 @@ class PythonTokenizer:
 
     def to_str(self) -> str:
         raise ValueError("it has no tokenizer.json")
+
+    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        first, *others = text.split(self._separator) if self._separator else [text]
+        ids: list[int] = self._tokenizer.encode(first, add_special_tokens=add_special_tokens)
+        for other in others:
+            ids += self._tokenizer.encode(other, add_special_tokens=False)
+        return ids

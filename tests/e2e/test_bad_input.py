@@ -55,7 +55,6 @@ OPENAI = [
     ("/v1/chat/completions", chat(top_logprobs=99), "`top_logprobs`"),
     ("/v1/chat/completions", chat(logit_bias={"403": 1}), "`logit_bias`"),
     ("/v1/chat/completions", chat(tool_choice="required"), "`tool_choice`"),
-    ("/v1/chat/completions", chat(tools=[{"function": {"name": "a"}}], response_format={"type": "json"}), "together"),
     ("/v1/chat/completions", chat(response_format={"type": "json_schema"}), "`response_format.json_schema`"),
     ("/v1/chat/completions", chat(chat_template_kwargs={"chat_template": "x"}), "`chat_template_kwargs`"),
     ("/v1/completions", completion(max_tokens=0), "`echo`"),

@@ -13,7 +13,6 @@ import pytest
 
 from common.queue.messages import LEASE_S
 from tests.support import faults
-from tests.support.checkpoints import TEMPLATE, VOCAB_SIZE, save_tiny
 from tests.support.cluster import eventually
 from tests.support.http import chat, message_of, native
 
@@ -183,15 +182,3 @@ def test_tool_choices(api):
     brief = {"seed": 1, "logit_bias": {1: 4}}
     assert check_turn(client, tools=TOOLS, tool_choice="none", **brief) == check_turn(client, **brief)
     assert check_turn(client, tools=TOOLS, **brief).finish_reason == "stop"
-
-
-@pytest.mark.parametrize("markers", [["<tool_call>", "</tool_call>"], ["[TOOL_CALLS]"]], ids=["Qwen", "Mistral"])
-def test_a_reasoning_model_thinks_and_then_calls_in_its_own_syntax(cluster, tmp_path, markers):
-    template = f"{{# {markers[0]} </think> #}}{{{{ tools | tojson }}}}{TEMPLATE}<think>"
-    cluster.settings["model_id"] = str(save_tiny(tmp_path / "model", template=template, markers=["</think>", *markers]))
-    cluster.worker()
-    client = client_of(cluster.api())
-    bias = {VOCAB_SIZE: 3, VOCAB_SIZE + 1: 100}
-    turn = check_turn(client, tools=TOOLS, seed=3, logit_bias=bias, stop='"name"', parallel_tool_calls=False)
-    assert (turn.finish_reason, turn.message.content, len(turn.message.tool_calls)) == ("tool_calls", None, 1)
-    assert turn.message.reasoning_content

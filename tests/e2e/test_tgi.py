@@ -52,7 +52,7 @@ def test_echo_scores_a_prompt_as_evaluation_harnesses_ask(api, tiny):
     answer = api.http.post("/v1/completions", json=completion(ids, echo=True, max_tokens=0, logprobs=1)).json()
     (choice,) = answer["choices"]
     expected = oracle(tiny)(torch.tensor([ids])).logits[0].log_softmax(1)
-    assert (choice["text"], answer["usage"]["completion_tokens"]) == ("the little mill", 0)
+    assert (choice["text"], answer["usage"]["completion_tokens"]) == ("<s>the little mill", 0)
     assert choice["logprobs"]["token_logprobs"][1:] == pytest.approx(
         expected[range(len(ids) - 1), ids[1:]].tolist(), abs=1e-4
     )
@@ -65,10 +65,24 @@ def test_echo_scores_a_prompt_as_evaluation_harnesses_ask(api, tiny):
     assert "".join(event["choices"][0]["text"] for event in streamed) == whole
 
 
+@pytest.mark.parametrize("as_ids", [False, True])
+def test_offsets_index_the_echoed_text(api, as_ids):
+    text = "the</s> mill 🎉<s>é"
+    ids = [piece["id"] for piece in api.http.post("/tokenize", json={"inputs": text}).json()]
+    body = completion(ids if as_ids else text, echo=True, logprobs=0, response_format={"type": "regex", "value": "abc"})
+    (choice,) = api.http.post("/v1/completions", json=body).json()["choices"]
+    assert choice["text"] == ("<s>" if as_ids else "") + text + "abc"
+    logprobs = choice["logprobs"]
+    places = list(zip(logprobs["tokens"], logprobs["text_offset"], strict=True))
+    shown = places[0 if as_ids else 1 : -1]  # neither the BOS that the tokenizer adds, nor the end token
+    assert [token for token, _ in shown] == [choice["text"][offset:][: len(token)] for token, offset in shown]
+    assert "".join(token for token, _ in shown) == choice["text"]
+
+
 def test_logprobs_have_the_bytes_of_partial_characters(api):
     body = chat(logprobs=True, response_format={"type": "regex", "value": "🎉"})
     content = api.http.post("/v1/chat/completions", json=body).json()["choices"][0]["logprobs"]["content"]
-    assert b"".join(bytes(token["bytes"]) for token in content[:-1]) == "🎉".encode()
+    assert b"".join(bytes(token["bytes"]) for token in content) == "🎉".encode()
 
 
 @pytest.mark.parametrize("watermark", [True, False])

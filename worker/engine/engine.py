@@ -21,6 +21,7 @@ from worker.engine.request_state import RequestState
 from worker.engine.sampling.logits_processors import SamplingRow, to_device
 from worker.engine.sampling.mask_threads import Constraint, MaskThreads
 from worker.engine.sampling.sampler import SampledToken, sample
+from worker.engine.sampling.thinking import ThoughtCloser
 from worker.engine.sampling.token_mask import NoTokenAllowed, TokenMask
 from worker.engine.sampling.token_rules import RecentRules
 from worker.engine.scheduler import Scheduler, Work
@@ -122,7 +123,8 @@ class Engine:
         request = replace(request, max_new_tokens=max_new_tokens)
 
         sequence = SequenceState(id_, list(request.prompt), priority, self._adapter_numbers[request.adapter])
-        mask = TokenMask(request, rules, constraint, self._mask_threads)
+        closer = ThoughtCloser(request.thinking_budget, self.vocabulary) if request.thinking_budget else None
+        mask = TokenMask(request, rules, constraint, self._mask_threads, closer)
         self._states[id_] = RequestState(sequence, request, generated, self.vocabulary, mask, mm_inputs, capacity)
         self.scheduler.add(sequence)
         return None

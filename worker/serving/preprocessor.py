@@ -123,7 +123,7 @@ class Preprocessor:
             if not self._loaded.grammars:
                 return Failure("this worker does not support grammars")
             try:
-                constraint = self._loaded.grammars.compile(request.grammar, claim.inherited)
+                constraint = self._loaded.grammars.compile(request.grammar, claim.inherited, request.grammar_prefix)
             except NoTokenAllowed as error:
                 return Failure(str(error))
 

@@ -7,6 +7,7 @@ from typing import Any
 from PIL import Image
 
 from api.errors import invalid
+from api.prompts.escaping import drop_breaks
 from api.prompts.images.marks import MARK
 from api.prompts.images.reducing import reading_image
 from common.checkpoints.checkpoint import Checkpoint
@@ -33,6 +34,7 @@ class Expander:
             self._processor = _load_processor(checkpoint, config, self._image_processor)
             added = tokenizer.added_tokens_decoder
             self._processor.tokenizer.add_tokens([added[id_] for id_ in sorted(added)])  # an adapter may have more
+            drop_breaks(self._processor.tokenizer.backend_tokenizer)
             self._placeholder = str(self._processor.image_token)
             self._mark_text = self._placeholder
 
@@ -42,7 +44,9 @@ class Expander:
             if word in text:
                 raise invalid(f"a prompt with images may not contain {word}, which stands for one")
 
-    def encode(self, text: str, files: Sequence[bytes], max_tokens: int, *, add_special_tokens: bool) -> list[int]:
+    def encode(
+        self, tokenizer: Any, text: str, files: Sequence[bytes], max_tokens: int, *, add_special_tokens: bool
+    ) -> list[int]:
         """Tokenize a text in which each image is a mark, or the placeholder that a chat template writes for it."""
         text = text.replace(MARK, self._mark_text)
         num_places = text.count(self._placeholder)
@@ -51,7 +55,7 @@ class Expander:
         if self.vision.has_fixed_size:
             return self._encode_with_processor(text, files, add_special_tokens=add_special_tokens)
         expanded = self._expand_each(text, files, max_tokens)
-        (encoding,) = self._tokenizer.encode_batch_fast([expanded], add_special_tokens=add_special_tokens)
+        (encoding,) = tokenizer.encode_batch_fast([expanded], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
     def _encode_with_processor(self, text: str, files: Sequence[bytes], *, add_special_tokens: bool) -> list[int]:

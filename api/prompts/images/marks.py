@@ -10,6 +10,7 @@ OPENER = "![]("  # of an image in Markdown
 class Marked(NamedTuple):
     text: str
     urls: list[str]
+    is_escaped: bool = False  # as a rendered chat is
 
 
 def mark(text: str, *, markdown: bool = True) -> Marked:

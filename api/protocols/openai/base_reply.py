@@ -48,12 +48,10 @@ class OpenAiReplyFormat(ReplyFormat, frozen=True, kw_only=True):
         return last.position + 1
 
     def result(self, job_id: str, sequences: Sequence[Sequence[Token]]) -> Json:
-        choices = []
-        last_tokens = {}
-        for index, tokens in enumerate(sequences):
-            choices.append(self.writer(job_id, index).write(tokens, streamed=False))
-            last_tokens[index] = tokens[-1]
-        return self.envelope(job_id, self.object_name) | {"choices": choices, "usage": self.usage(last_tokens)}
+        writers = [self.writer(job_id, index) for index in range(len(sequences))]
+        choices = [writer.write(tokens, streamed=False) for writer, tokens in zip(writers, sequences, strict=True)]
+        usage = self.usage({index: tokens[-1] for index, tokens in enumerate(sequences)}, writers)
+        return self.envelope(job_id, self.object_name) | {"choices": choices, "usage": usage}
 
     def stream(self, job_id: str) -> "OpenAiStream":
         return OpenAiStream(self, job_id)
@@ -68,7 +66,7 @@ class OpenAiReplyFormat(ReplyFormat, frozen=True, kw_only=True):
             "system_fingerprint": f"{VERSION}-{pool_id}",
         }
 
-    def usage(self, last_tokens: dict[int, Token]) -> Json:
+    def usage(self, last_tokens: dict[int, Token], writers: Sequence[ChoiceWriter]) -> Json:
         """Count the job's tokens, given each sequence's last. A prompt counts once, however many choices it has."""
         num_prompt = sum(self.prompt_lengths)
         num_completion = sum(self.num_generated(token) for token in last_tokens.values())
@@ -82,7 +80,11 @@ class OpenAiReplyFormat(ReplyFormat, frozen=True, kw_only=True):
             "completion_tokens": num_completion,
             "total_tokens": num_prompt + num_completion,
             "prompt_tokens_details": {"cached_tokens": num_cached},
+            **self.completion_details(writers),
         }
+
+    def completion_details(self, writers: Sequence[ChoiceWriter]) -> Json:
+        return {}
 
 
 class OpenAiStream:
@@ -103,7 +105,10 @@ class OpenAiStream:
         self._last_tokens[sequence] = token
         if len(self._last_tokens) == len(self._writers):
             if self._reply_format.include_usage:
-                yield self._envelope | {"choices": [], "usage": self._reply_format.usage(self._last_tokens)}
+                yield self._envelope | {
+                    "choices": [],
+                    "usage": self._reply_format.usage(self._last_tokens, self._writers),
+                }
             yield DONE
 
     def fail(self, error: ApiError) -> Iterator[Payload]:

@@ -5,91 +5,89 @@ from collections.abc import Sequence
 from msgspec import Raw
 
 from api.http.json import Json, to_json
-from api.outputs.parser import Kind, ParsedText, TurnParser, turn_markers
-from api.protocols.openai.base_reply import OpenAiReplyFormat, finish_reason
-from api.syntax.calls import CallSyntax
-from api.syntax.thinking import Thinking
+from api.outputs.parser import Kind
+from api.outputs.turn import TurnEvent, TurnReader
+from api.protocols.openai.base_reply import ChoiceWriter, OpenAiReplyFormat, finish_reason
+from api.syntax.turn import TurnSyntax
 from common.generation import Alternative, Finish, FinishReason, Token
-from common.queue.keys import digest
-
-CALL_ID_LENGTH = 9  # Mistral's template takes only ids of nine letters and digits
 
 
-class ChatReplyFormat(OpenAiReplyFormat, frozen=True, tag="chat"):
+class ChatReplyFormat(OpenAiReplyFormat, frozen=True, tag="chat_turn"):
     id_prefix = "chatcmpl"
     object_name = "chat.completion"
     chunk_name = "chat.completion.chunk"
 
-    thinking: Thinking
-    syntax: CallSyntax | None  # if the model may call tools
+    turn: TurnSyntax
 
     def writer(self, job_id: str, index: int) -> "ChatWriter":
-        return ChatWriter(self, job_id, index)
+        return ChatWriter(self._reader(f"{job_id} {index}"), index, with_logprobs=self.logprobs)
 
     def text(self, tokens: Sequence[Token]) -> str:
-        events = self.writer(job_id="", index=0).parse(tokens)
-        return "".join(event.text for event in events if event.kind is Kind.TEXT)
+        reader = self._reader(id_seed="")
+        return _joined([event for token in tokens for event in reader.push(token)], Kind.TEXT)
+
+    def completion_details(self, writers: Sequence[ChoiceWriter]) -> Json:
+        num_tokens = sum(writer.num_thinking_tokens for writer in writers if isinstance(writer, ChatWriter))
+        return {"completion_tokens_details": {"reasoning_tokens": num_tokens}}
+
+    def _reader(self, id_seed: str) -> TurnReader:
+        return TurnReader(self.turn, self.hold_back(self.turn.markers()), id_seed)
 
 
 class ChatWriter:
-    def __init__(self, reply_format: ChatReplyFormat, job_id: str, index: int) -> None:
-        self._reply_format = reply_format
-        self._job_id = job_id
+    def __init__(self, reader: TurnReader, index: int, *, with_logprobs: bool) -> None:
+        self._reader = reader
         self._index = index
-        self._hold_back = reply_format.hold_back(turn_markers(reply_format.thinking, reply_format.syntax))
-        self._parser = TurnParser(reply_format.thinking, reply_format.syntax)
-        self._num_calls = 0
+        self._with_logprobs = with_logprobs
 
-    def parse(self, tokens: Sequence[Token]) -> list[ParsedText]:
-        text = "".join(map(self._hold_back.push, tokens))
-        has_ended = bool(tokens and tokens[-1].finish)
-        return self._parser.push(text, last=has_ended)
+    @property
+    def num_thinking_tokens(self) -> int:
+        return self._reader.num_thinking_tokens
 
     def write(self, tokens: Sequence[Token], *, streamed: bool) -> Json:
-        message_key = "delta" if streamed else "message"
-        message = self._message(self.parse(tokens), streamed=streamed)
+        num_earlier_calls = self._reader.num_calls
+        events = [event for token in tokens for event in self._reader.push(token)]
+        message: Json = {}
         if tokens[0].position == 0:  # clients join a stream's strings, so only its first delta has the role
-            message = {"role": "assistant"} | message
-        logprobs = None
-        if self._reply_format.logprobs:
-            logprobs = {"content": [_with_alternatives(token) for token in tokens]}
+            message["role"] = "assistant"
+        message["content"] = _joined(events, Kind.TEXT) or (None if self._reader.num_calls else "")
+        if thinking := _joined(events, Kind.THINKING):
+            message["reasoning_content"] = message["reasoning"] = thinking
+        if calls := _calls(events, num_earlier_calls):
+            message["tool_calls"] = [call | {"index": index} if streamed else call for index, call in calls.items()]
         return {
             "index": self._index,
-            message_key: message,
-            "logprobs": logprobs,
+            "delta" if streamed else "message": message,
+            "logprobs": _logprobs(events) if self._with_logprobs else None,
             "finish_reason": self._finish_reason(tokens[-1].finish),
         }
 
-    def _message(self, events: list[ParsedText], *, streamed: bool) -> Json:
-        message: Json = {"content": ""}
-        for event in events:
-            if event.kind is Kind.TEXT:
-                message["content"] += event.text
-            elif event.kind is Kind.THINKING:
-                message["reasoning_content"] = message.get("reasoning_content", "") + event.text
-            else:
-                self._add_to_calls(message.setdefault("tool_calls", []), event, streamed=streamed)
-        if self._num_calls and not message["content"]:
-            message["content"] = None
-        return message
-
-    def _add_to_calls(self, calls: list[Json], event: ParsedText, *, streamed: bool) -> None:
-        """Add a piece of a call. A streamed one opens with its id and name, and goes on with only its arguments."""
-        if event.kind is Kind.CALL_BEGUN:
-            self._num_calls += 1
-            call_id = digest(f"{self._job_id} {self._index} {self._num_calls}")[:CALL_ID_LENGTH]
-            calls.append({"id": call_id, "type": "function", "function": {"name": event.text, "arguments": ""}})
-        elif calls:
-            calls[-1]["function"]["arguments"] += event.text
-        else:
-            calls.append({"function": {"arguments": event.text}})
-        if streamed:
-            calls[-1]["index"] = self._num_calls - 1
-
     def _finish_reason(self, finish: Finish | None) -> str | None:
-        if self._num_calls and finish and finish.reason is FinishReason.EOS:
+        if self._reader.num_calls and finish and finish.reason is FinishReason.EOS:
             return "tool_calls"
         return finish_reason(finish)
+
+
+def _joined(events: Sequence[TurnEvent], kind: Kind) -> str:
+    return "".join(event.text for event in events if event.kind is kind)
+
+
+def _calls(events: Sequence[TurnEvent], num_earlier_calls: int) -> dict[int, Json]:
+    """Word the pieces of calls, by index. One that began in an earlier chunk goes on with only its arguments."""
+    calls: dict[int, Json] = {}
+    index = num_earlier_calls - 1
+    for event in events:
+        if event.kind is Kind.CALL_BEGUN:
+            index += 1
+            calls[index] = {"id": event.call_id, "type": "function", "function": {"name": event.text, "arguments": ""}}
+        elif event.kind is Kind.ARGUMENTS:
+            calls.setdefault(index, {"function": {"arguments": ""}})["function"]["arguments"] += event.text
+    return calls
+
+
+def _logprobs(events: Sequence[TurnEvent]) -> Json:
+    tokens = [token for event in events if event.kind is Kind.TEXT for token in event.tokens]
+    return {"content": [_with_alternatives(token) for token in tokens]}
 
 
 def _with_alternatives(token: Token) -> Raw:

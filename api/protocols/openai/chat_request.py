@@ -1,6 +1,5 @@
 """OpenAI's chat completions: the request."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -10,9 +9,9 @@ from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, model_val
 from api.errors import invalid
 from api.http.json import MAX_CONTAINERS, Json, has_too_many_containers
 from api.prompts.conversation import Call, Conversation, Image, ToolChoice, ToolMode, ToolSpec, Turn
+from api.prompts.ending import Ending
 from api.prompts.inputs import EncodedInput
 from api.prompts.served_model import ServedModel
-from api.prompts.templates import Ending
 from api.protocols.fields import Count, Fields
 from api.protocols.openai.base_request import OpenAiBody
 from api.protocols.openai.chat_reply import ChatReplyFormat
@@ -26,14 +25,23 @@ def _as_image_url(image_url: Any) -> Any:
     return {"url": image_url} if isinstance(image_url, str) else image_url
 
 
+def _as_text(text: Any) -> Any:
+    """Join the chunks in which Mistral's clients give a thought."""
+    if isinstance(text, list) and all(isinstance(chunk, dict) and isinstance(chunk.get("text"), str) for chunk in text):
+        return "".join(chunk["text"] for chunk in text)
+    return text
+
+
 class ImageUrl(Fields):
     url: str
     """http, https, or `data:<type>;base64,<data>`"""
 
 
 class ContentPart(Fields):
-    type: Literal["text", "refusal", "image_url"]
-    text: str | None = Field(default=None, validation_alias=AliasChoices("text", "refusal"))
+    type: Literal["text", "refusal", "thinking", "image_url"]
+    text: Annotated[str, BeforeValidator(_as_text)] | None = Field(
+        default=None, validation_alias=AliasChoices("text", "refusal", "thinking")
+    )
     image_url: Annotated[ImageUrl, BeforeValidator(_as_image_url)] | None = None
 
     @model_validator(mode="after")
@@ -74,16 +82,6 @@ def _as_mode_and_tools(choice: Any) -> Any:
     raise ValueError("should be `auto`, `none`, `required`, one tool, or an object of type `allowed_tools`")
 
 
-def _parse_arguments(arguments: Any) -> Any:
-    """Parse a call's arguments if they are valid JSON. Clients send them as text, and templates expect an object."""
-    try:
-        parsed = json.loads(arguments or "{}")
-        json.dumps(parsed, ensure_ascii=False).encode()  # it may have spelt a lone surrogate
-    except (ValueError, TypeError, RecursionError):
-        return arguments
-    return parsed
-
-
 def _limit_arguments(messages: Any) -> Any:
     """Refuse calls whose arguments hold too much JSON. They are strings, so the body's own limit missed that."""
     if isinstance(messages, list) and has_too_many_containers([text.encode() for text in _arguments_in(messages)]):
@@ -107,7 +105,7 @@ Content = Annotated[list[ContentPart], BeforeValidator(_as_parts, json_schema_in
 
 class CalledFunction(Fields):
     name: str
-    arguments: Annotated[Any, BeforeValidator(_parse_arguments)] = Field(default_factory=dict)
+    arguments: Any = Field(default_factory=dict)
 
 
 class ToolCall(Fields):
@@ -125,15 +123,17 @@ class Message(Fields):
     role: str
     content: Content = Field(default_factory=list)
     reasoning_content: str | None = None
+    reasoning: str | None = None
     name: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
 
     def translate(self) -> Turn:
+        thoughts = [part.text or "" for part in self.content if part.type == "thinking"]
         return Turn(
             role=self.role,
-            parts=[part.translate() for part in self.content],
-            thinking=self.reasoning_content,
+            parts=[part.translate() for part in self.content if part.type != "thinking"],
+            thinking=self.reasoning_content or self.reasoning or "\n".join(thoughts),
             name=self.name,
             calls=[call.translate() for call in self.tool_calls or ()],
             call_id=self.tool_call_id,
@@ -146,6 +146,8 @@ class Function(Fields):
     parameters: Json = Field(
         default={"type": "object", "properties": {}}, validation_alias=AliasChoices("parameters", "arguments")
     )
+    strict: bool = False
+    """Hold calls to the whole schema, and refuse one that cannot be enforced"""
 
 
 class Tool(Fields):
@@ -153,7 +155,8 @@ class Tool(Fields):
     function: Function
 
     def translate(self) -> ToolSpec:
-        return ToolSpec(self.function.name, self.function.description, self.function.parameters)
+        function = self.function
+        return ToolSpec(function.name, function.description, function.parameters, function.strict)
 
 
 class AllowedTools(Fields):
@@ -187,7 +190,9 @@ class ChatBody(OpenAiBody):
     chat_template_kwargs: Json = Field(default_factory=dict)
     """Variables for the template, such as `enable_thinking`"""
     reasoning_effort: str | None = None
-    """For a template that knows it. Else `none` turns thinking off, and any other value turns it on"""
+    """`none`, `minimal`, `low`, `medium`, `high`, `xhigh` or `max`. The template gets the nearest that it knows"""
+    thinking_token_budget: Annotated[int, Field(ge=-1, lt=2**32)] = -1
+    """The thought is closed after this many tokens. -1 is no limit"""
     add_generation_prompt: bool | None = None
     """Open the assistant's turn. Unset: unless the last message is continued"""
     continue_final_message: bool | None = None
@@ -203,6 +208,7 @@ class ChatBody(OpenAiBody):
             self.translate_prompt(),
             truncation=self._truncation(model),
             output_format=self.output_format(),
+            thinking_budget=None if self.thinking_token_budget < 0 else self.thinking_token_budget,
             sampling=self._sampling(
                 model, uses_model_defaults=True, logprobs=self.logprobs, num_alternatives=num_alternatives
             ),
@@ -227,8 +233,7 @@ class ChatBody(OpenAiBody):
         return ChatReplyFormat(
             **self._common_reply_fields(model, encoded),
             logprobs=self.logprobs,
-            thinking=encoded.thinking,
-            syntax=encoded.syntax,
+            turn=encoded.turn,
         )
 
     def _ending(self, last: Turn) -> Ending:

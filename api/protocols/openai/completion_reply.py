@@ -1,10 +1,12 @@
 """OpenAI's completions: the reply."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from api.http.json import Json
 from api.protocols.openai.base_reply import OpenAiReplyFormat, finish_reason
 from common.generation import Alternative, PromptToken, Token
+
+MAX_DROPPED_CHARACTERS = 8  # between two tokens
 
 
 class CompletionReplyFormat(OpenAiReplyFormat, frozen=True, tag="completion"):
@@ -41,19 +43,20 @@ class CompletionWriter:
         if reply_format.echoes and first.position == 0:
             echo = reply_format.echoes[self._index // reply_format.choices_per_prompt]
         shown = () if reply_format.mute else tokens
+        self._text_offset += len(echo)
         return {
             "index": self._index,
             "text": echo + "".join(map(self._hold_back.push, shown)),
-            "logprobs": self._logprobs([*first.prompt, *shown]) if reply_format.logprobs else None,
+            "logprobs": self._logprobs(echo, first.prompt, shown) if reply_format.logprobs else None,
             "finish_reason": "length" if reply_format.mute else finish_reason(tokens[-1].finish),
         }
 
-    def _logprobs(self, tokens: list[Token | PromptToken]) -> Json:
-        offsets = []
-        for token in tokens:
+    def _logprobs(self, echo: str, prompt: Sequence[PromptToken], generated: Sequence[Token]) -> Json:
+        tokens: list[Token | PromptToken] = [*prompt, *generated]
+        offsets = list(_offsets_in(echo, prompt))
+        for token in generated:
             offsets.append(self._text_offset)
-            is_skipped = token.special and self._reply_format.skip_special_tokens
-            if not is_skipped:
+            if not self._hold_back.hides(token):
                 self._text_offset += len(token.text)
         return {
             "tokens": [token.text for token in tokens],
@@ -61,6 +64,22 @@ class CompletionWriter:
             "top_logprobs": [_top_logprobs(token) for token in tokens],
             "text_offset": offsets,
         }
+
+
+def _offsets_in(echo: str, prompt: Sequence[PromptToken]) -> Iterator[int]:
+    """Find each of a prompt's tokens in its text. A tokenizer may have added it, or changed the spaces before it."""
+    offset = 0
+    for token in prompt:
+        text = token.text if echo.startswith(token.text, offset) else token.text.lstrip()
+        start = echo.find(text, offset, offset + MAX_DROPPED_CHARACTERS + len(text))
+        if token.special and (start < 0 or echo[offset:start].strip()):
+            yield offset
+        elif start < 0:  # it was normalized
+            yield offset
+            offset = min(offset + len(token.text), len(echo))
+        else:
+            yield start
+            offset = start + len(text)
 
 
 def _top_logprobs(token: Token | PromptToken) -> Json | None:

@@ -11,12 +11,11 @@ import pytest
 
 from api.errors import ApiError
 from api.prompts import grammar_checker, grammar_sandbox
+from api.prompts.constraints.tools import ToolSet
+from api.prompts.conversation import ToolSpec
 from api.prompts.grammar_checker import GrammarChecker, Sandbox
-from api.prompts.grammars import GrammarFormat, JsonFormat, RegexFormat, finish_grammar
-from api.prompts.turn_grammar import TurnGrammar
-from api.syntax.calls import HERMES
-from api.syntax.thinking import Thinking
-from common.settings import ApiSettings
+from api.prompts.grammars import GrammarFormat, JsonFormat, RegexFormat, as_grammar
+from api.syntax.formats import HERMES
 from tests.support.cluster import eventually
 
 pytestmark = pytest.mark.slow
@@ -25,7 +24,7 @@ ENDLESS = GrammarFormat("grammar", "\n" * 250_000)  # telling GBNF from Lark tak
 
 
 def grammar_of(output_format):
-    return finish_grammar(f"start: {output_format.rule()}", ApiSettings(), "field")
+    return as_grammar(f"start: {output_format.rule()}")
 
 
 SMALL = grammar_of(RegexFormat("field", "[a-c]+"))
@@ -101,8 +100,8 @@ async def test_large_honest_grammars_pass(checker, tries):
     await checker.check(grammar_of(JsonFormat("field", optional)), "field")
     kinds = {"type": "string", "format": "uri"}, {"type": "integer", "minimum": 0}, {"pattern": r"^[\w-]{1,64}$"}
     tools = {f"tool_{tool}": {"properties": {f"p{tool}_{n}": kinds[n % 3] for n in range(12)}} for tool in range(60)}
-    lark = TurnGrammar({}, Thinking.NEVER).calling(HERMES, tools, required=False, parallel=True)
-    await checker.check(finish_grammar(lark, ApiSettings(), "tools"), "tools")
+    tool_set = ToolSet([ToolSpec(name, None, schema) for name, schema in tools.items()], HERMES, {})
+    await checker.check(tool_set.grammar_of(tool_set.write_all()), "tools")
     assert len(tries) >= 2
 
 

@@ -9,6 +9,7 @@ from transformers import AutoTokenizer, ByT5Tokenizer
 from api.errors import ApiError
 from api.prompts import inputs, templates
 from api.prompts.counting import PrefixCounter
+from api.prompts.images.marks import Marked
 from api.prompts.pieces import PAGE_TOKENS, Pieces
 from api.prompts.served_model import ServedModel
 from api.prompts.tokenizing import PromptEncoder
@@ -135,7 +136,7 @@ def test_real_tokenizers_refuse_only_what_does_not_fit(model_id):
 def test_a_quadratic_template_is_stopped(model, monkeypatch):
     monkeypatch.setattr(templates, "MAX_STEPS", 100_000)
     source = "{% for a in messages %}{% for b in messages if b.role == 'x' %}{% endfor %}{{ a.content }}{% endfor %}"
-    model = replace(model, template=replace(model.template, adapter_files=AdapterFiles(chat_template=source)))
+    model = replace(model, templates=replace(model.templates, adapter_files=AdapterFiles(chat_template=source)))
     with pytest.raises(ApiError, match="takes more than 100000 steps: send fewer `messages`"):
         encode(chat(messages=messages(1000)), model)
     assert encode(chat(messages=messages(50)), model).num_characters == 50
@@ -144,7 +145,7 @@ def test_a_quadratic_template_is_stopped(model, monkeypatch):
 @pytest.mark.parametrize("text", ["", CORPUS * 50], ids=["empty", "pages"])
 def test_pieces_have_the_tokenizers_own_offsets_in_bytes(text):
     encoding = byte_level_tokenizer().encode(text)
-    pages = list(Pieces(text, encoding).pages())
+    pages = list(Pieces(Marked(text, []), encoding).pages())
     assert max(map(len, pages)) <= PAGE_TOKENS
     assert [piece for page in pages for piece in page] == [
         {"id": id_, "text": text[start:stop], "start": len(text[:start].encode()), "stop": len(text[:stop].encode())}
@@ -156,6 +157,6 @@ def test_a_python_tokenizer_gives_pieces_without_offsets():
     tokenizer = ByT5Tokenizer()
     tokenizer.backend_tokenizer = PythonTokenizer(tokenizer)
     encoder = PromptEncoder(tokenizer, None)
-    (page,) = encoder.pieces("aé", add_special_tokens=True).pages()
+    (page,) = encoder.pieces(Marked("aé", []), add_special_tokens=True).pages()
     assert page == [{"id": id_, "text": "", "start": 0, "stop": 0} for id_ in tokenizer.encode("aé")]
     assert encoder.decode(tokenizer.encode("aé"), skip_special_tokens=True) == "aé"

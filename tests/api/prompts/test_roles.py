@@ -1,22 +1,14 @@
 """Published chat templates, which the trl package ships, show every message in whatever role and order it comes."""
 
-from dataclasses import replace
-from importlib.util import find_spec
-from pathlib import Path
+from functools import partial
 
 import pytest
 
 from api.errors import ApiError
 from api.prompts import chat
-from api.prompts.served_model import ServedModel
 from api.protocols.openai.chat_request import ChatBody
-from common.adapters import AdapterFiles
-from common.checkpoints.checkpoint import Checkpoint
-from common.settings import ApiSettings
+from tests.support.templates import NAMES, TAKE_ONLY_PARTS, model_with
 
-FOLDER = Path(find_spec("trl").origin).with_name("chat_templates")
-NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))
-TAKE_ONLY_PARTS = "idefics", "llava", "smolvlm"
 TOOLS = [{"function": {"name": "mill", "description": "Grinds.", "parameters": {"type": "object", "properties": {}}}}]
 CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "mill", "arguments": "{}"}}
 ORDERS = [
@@ -38,14 +30,7 @@ ORDERS = [
 
 @pytest.fixture(scope="module")
 def with_template(tiny):
-    model = ServedModel.load(Checkpoint.find(str(tiny)), ApiSettings())
-
-    def load(name):
-        files = AdapterFiles(chat_template=(FOLDER / f"{name}.jinja").read_text())
-        template = replace(model.template, adapter_files=files, takes_images=name.startswith(TAKE_ONLY_PARTS))
-        return replace(model, template=template)
-
-    return load
+    return partial(model_with, tiny)
 
 
 def conversation(order):
@@ -76,11 +61,8 @@ def test_no_message_is_refused_or_dropped(with_template, name):
 @pytest.mark.parametrize("name", [name for name in NAMES if not name.startswith(TAKE_ONLY_PARTS)])
 def test_what_a_template_shows_as_it_is_gives_the_prompt_of_transformers(with_template, name):
     model = with_template(name)
-    source = model.template.source(with_tools=False)
     messages = conversation("user assistant user")
-    expected = model.tokenizer.apply_chat_template(
-        messages, chat_template=source, tokenize=False, add_generation_prompt=True
-    )
+    expected = model.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     assert render(model, messages) == expected
 
 

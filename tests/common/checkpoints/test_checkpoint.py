@@ -196,8 +196,10 @@ def test_weights_on_the_hub_beside_an_adapter_whose_base_is_gone_say_how_to_choo
 
 def test_an_adapter_as_the_model_has_its_own_template_or_else_its_bases(tiny, tmp_path):
     def rendered():
-        return ServedModel.load(Checkpoint.find(str(tmp_path)), ApiSettings()).template.render(
-            [{"role": "user"}], [], {}
+        return (
+            ServedModel.load(Checkpoint.find(str(tmp_path)), ApiSettings())
+            .templates.choose(with_tools=False)
+            .render([{"role": "user"}], [], {})
         )
 
     save_adapter(tiny, tmp_path)

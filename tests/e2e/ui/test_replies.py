@@ -138,6 +138,6 @@ def test_thinking_and_tool_calls_are_shown_as_such_and_sent_back(cluster, tmp_pa
     request = request_of(page, "", **settings)
     assert request.response().status == 202
     assert request.post_data_json["messages"][1:] == [
-        message | {"content": ""},
+        {key: value for key, value in message.items() if key != "reasoning"} | {"content": ""},
         {"role": "tool", "tool_call_id": call["id"], "name": "weather", "content": "3 degrees"},
     ]

@@ -1,6 +1,7 @@
 """Constrained decoding: keeps a sequence to a grammar, with llguidance."""
 
 import json
+import re
 import threading
 import time
 from collections import deque
@@ -36,12 +37,12 @@ class Grammars:
         self._compilations: deque[Compilation] = deque(maxlen=MAX_COMPILATIONS)
         self._compilations_lock = threading.Lock()
 
-    def compile(self, grammar: str, generated: Iterable[int]) -> "GrammarConstraint":
-        """Compile a grammar, unless another choice of the job has, and take it past some tokens.
+    def compile(self, grammar: str, generated: Iterable[int], prefix: str = "") -> "GrammarConstraint":
+        """Compile a grammar, unless another choice of the job has, and take it past a text and some tokens.
 
         It lets go of the GIL, so it may run beside the steps, on any thread. May raise NoTokenAllowed.
         """
-        constraint = GrammarConstraint(self, self._compilation_of(grammar), generated)
+        constraint = GrammarConstraint(self, self._compilation_of(grammar), [*self._spelt(prefix), *generated])
         constraint.allowed()
         return constraint
 
@@ -49,6 +50,10 @@ class Grammars:
         """Give a matcher its token. llguidance lets go of the GIL only for two or more, so a dead one goes with it."""
         dead = LLMatcher(self.tokenizer, "", log_level=0)
         self._parser_threads.consume_token_par([(matcher, token_id), (dead, token_id)])
+
+    def _spelt(self, text: str) -> list[int]:
+        """Tokenize a text without finding special tokens in it."""
+        return [id_ for piece in re.split("(?<=[<[])", text) for id_ in self.tokenizer.tokenize_str(piece)]
 
     @cached_property
     def _parser_threads(self) -> LLExecutor:

@@ -1,4 +1,4 @@
-"""Which tokens a sequence may write next: its grammar, its bad words, its minimum length and n-gram blocking."""
+"""Which tokens a sequence may write next: its grammar, bad words, minimum length, n-grams and thinking budget."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from common.errors import first_line
 from common.generation import GenerationRequest
 from worker.engine.sampling.mask_threads import Constraint, MaskTask, MaskThreads
+from worker.engine.sampling.thinking import ThoughtCloser
 from worker.engine.sampling.token_rules import TokenIds, TokenRules
 
 Mask = NDArray[np.bool_]  # true for each token that is allowed
@@ -19,12 +20,18 @@ class TokenMask:
     """But for the grammar it keeps no state, so a sequence that has moved to another worker needs no replay."""
 
     def __init__(
-        self, request: GenerationRequest, rules: TokenRules, grammar: Constraint | None, threads: MaskThreads
+        self,
+        request: GenerationRequest,
+        rules: TokenRules,
+        grammar: Constraint | None,
+        threads: MaskThreads,
+        thought_closer: ThoughtCloser | None = None,
     ) -> None:
         self.rules = rules
         self._request = request
         self._grammar = grammar
         self._threads = threads
+        self._thought_closer = thought_closer
         self._task: MaskTask | None = None  # none for a grammar's first mask, which comes with it
 
     @property
@@ -48,6 +55,8 @@ class TokenMask:
 
     def allowed(self, history: TokenIds, prompt_length: int) -> Mask | None:
         """The mask for the token after `history`, or None if all are allowed. May raise NoTokenAllowed."""
+        if (closing := self._closing_thought(history[prompt_length:])) is not None:
+            return closing
         rules = self.rules
         forbidden = self._forbidden(history, prompt_length)
         avoided = self._avoided(history, prompt_length)
@@ -69,6 +78,17 @@ class TokenMask:
         for ids in avoided:
             stricter[ids] = False
         return stricter if stricter.any() else mask
+
+    def _closing_thought(self, output: TokenIds) -> Mask | None:
+        """The mask that forces the next token of a thought's closer, if the thought has spent its budget."""
+        token_id = self._thought_closer.forced_token(output) if self._thought_closer else None
+        if token_id is None or token_id >= self.rules.vocab_size:
+            return None
+        if self._grammar and not self._grammars_mask()[token_id]:
+            return None
+        mask = np.zeros(self.rules.vocab_size, np.bool_)
+        mask[token_id] = True
+        return mask
 
     def _grammars_mask(self) -> Mask:
         assert self._grammar

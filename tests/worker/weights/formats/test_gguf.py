@@ -140,7 +140,10 @@ def test_its_tokenizer_and_template_need_no_torch(tmp_path):
     original = ServedModel.load(Checkpoint.find(str(base)), ApiSettings())
     text = f"{CORPUS}</s><|endoftext|>"
     assert from_gguf.encode_raw(text, {}) == original.encode_raw(text, {})
-    assert from_gguf.template.render([{"role": "user", "content": "Hi"}], [], {}) == "<s>user: Hi</s>assistant: "
+    assert (
+        from_gguf.templates.choose(with_tools=False).render([{"role": "user", "content": "Hi"}], [], {})
+        == "<s>user: Hi</s>assistant: "
+    )
 
 
 def test_a_cut_file_and_a_choice_of_files_are_named(tmp_path):

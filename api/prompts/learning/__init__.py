@@ -1,0 +1,1 @@
+"""Learns a model's language from its chat template, by rendering small conversations and comparing the results."""

@@ -61,7 +61,8 @@ class TurnParser:
     @property
     def current_kind(self) -> Kind | None:
         """What more text would be, if that is thinking or text."""
-        return {self._in_thinking: Kind.THINKING, self._in_text: Kind.TEXT}.get(self._state)
+        kinds: dict[State, Kind] = {self._in_thinking: Kind.THINKING, self._in_text: Kind.TEXT}
+        return kinds.get(self._state)
 
     def push(self, text: str, *, last: bool) -> list[Placed]:
         """Parse the turn's next piece. What may be the start of a marker is held back, unless the piece is the last."""

@@ -11,26 +11,34 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, normalizers
 
+from api.http.json import to_json
 from common.checkpoints.python_tokenizer import PythonTokenizer
 
 BREAK = "\N{VARIATION SELECTOR-256}"  # it counts as printable, so a template's `repr` leaves it as it is
+NOTHING = "(?!)"
 
 
 class Escaper:
     def __init__(self, tokens: Collection[str]) -> None:
-        rests = _by_first_letter([token for token in tokens if len(token) > 1])
-        first_letters = [f"{re.escape(first)}(?={_any_of(rest)})" for first, rest in rests.items()]
-        self._first_letter = re.compile("|".join(first_letters) or "(?!)")
+        breakable = [token for token in tokens if len(token) > 1]
+        first_letters = [
+            f"{re.escape(first)}(?={any_of(rests)})" for first, rests in _by_first_letter(breakable).items()
+        ]
+        self._first_letter = re.compile("|".join(first_letters) or NOTHING)
+        self._in_json = re.compile(any_of([to_json(token)[1:-1].decode() for token in breakable]))
 
     def escape(self, value: Any) -> Any:
         """Escape a text, or every text in a piece of JSON."""
         if isinstance(value, str):
             return self._first_letter.sub(_with_break, value)
+        return self._escape_within(value) if self._in_json.search(to_json(value).decode()) else value
+
+    def _escape_within(self, value: Any) -> Any:
         if isinstance(value, dict):
-            return {self.escape(key): self.escape(item) for key, item in value.items()}
+            return {self.escape(key): self._escape_within(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self.escape(item) for item in value]
-        return value
+            return [self._escape_within(item) for item in value]
+        return self.escape(value) if isinstance(value, str) else value
 
 
 def unescape(text: str) -> str:
@@ -71,11 +79,13 @@ def _with_break(first_letter: re.Match[str]) -> str:
     return first_letter[0] + BREAK
 
 
-def _any_of(words: Collection[str]) -> str:
+def any_of(words: Collection[str]) -> str:
     """Write a pattern that finds any of some words. It is a trie, so a thousand words cost no more than one."""
+    if not words:
+        return NOTHING
     if "" in words:
         return ""
-    branches = [re.escape(first) + _any_of(rests) for first, rests in _by_first_letter(words).items()]
+    branches = [re.escape(first) + any_of(rests) for first, rests in _by_first_letter(words).items()]
     return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches)})"
 
 

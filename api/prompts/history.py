@@ -53,10 +53,10 @@ def place_thinking(message: Json, language: Language) -> Json:
 
 def _fit_text(message: Json, history: CallHistory) -> list[Json]:
     if not message["content"]:
-        return [message | {"content": history.form.no_content}]
+        return [history.form.with_content(message, "")]
     if history.needs_no_text:
         text_only = {key: value for key, value in message.items() if key != "tool_calls"}
-        calls_only = {"role": "assistant", "content": history.form.no_content, "tool_calls": message["tool_calls"]}
+        calls_only = history.form.with_content({"role": "assistant", "tool_calls": message["tool_calls"]}, "")
         return [text_only, calls_only]
     if THINKING in message and not history.takes_text_and_thinking:
         return [message | {"content": "", THINKING: f"{message[THINKING]}\n\n{message['content']}"}]

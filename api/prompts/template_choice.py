@@ -43,7 +43,7 @@ class ChatTemplates:
                 model_id=self.model_id,
                 tokenizer=self.tokenizer,
                 takes_images=self.takes_images,
-                special_tokens=files.special_tokens,
+                special_tokens=self.tokenizer.special_tokens_map | files.special_tokens,
                 end_tokens=self._end_tokens(),
                 call_format=self.call_format,
             )

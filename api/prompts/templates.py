@@ -1,27 +1,32 @@
 """Runs one Jinja chat template, and keeps what is learnt from it."""
 
-import inspect
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Literal
 
-from transformers.utils.chat_template_utils import render_jinja_template
+import jinja2
 
 from api.errors import ApiError, invalid
 from api.http.json import Json
 from api.prompts.ending import Ending
 from api.prompts.escaping import Escaper
 from api.prompts.images.marks import as_parts
+from api.prompts.jinja import OutOfSteps, compile_template, run
 from api.prompts.learning.language import Language
 from api.prompts.learning.probes import ASKED, QUESTION, TOOLS, Probes
-from api.prompts.metering import OutOfSteps, step_limit
 from api.syntax.turn import TurnSyntax
 from common.errors import ErrorType, first_line
 from common.setting_types import ToolCallFormat
 
 MAX_STEPS = 10_000_000  # a few seconds' worth
+STOPPING_PLACE = "TheModelGoesOnFromHere"
+# What `apply_chat_template` takes for itself, and so gives to no template.
+RESERVED_NAMES = {
+    *("messages", "conversation", "tools", "documents", "chat_template"),
+    *("add_generation_prompt", "continue_final_message", "tokenize"),
+}
 
 # A template that reads a `type` takes content as a list of parts. Any other is given the images' marks as text.
 READS_PART_TYPE = re.compile(r"""\[['"]type['"]\]|\.type\b|\(['"]type['"]""")
@@ -38,7 +43,7 @@ class Template:
     model_id: str
     tokenizer: Any
     takes_images: bool
-    special_tokens: Mapping[str, str]  # an adapter's, by the name that templates use
+    special_tokens: Mapping[str, str]  # by the name that templates use
     end_tokens: frozenset[str]
     call_format: ToolCallFormat | Literal["auto"]
 
@@ -52,30 +57,26 @@ class Template:
     ) -> str:
         if documents and "documents" not in self.source:
             raise invalid(f"`documents` is not read by the chat template of {self.model_id}: put them in a message")
-        if reserved := variables.keys() & self._reserved_names:
+        if reserved := variables.keys() & RESERVED_NAMES:
             raise invalid(f"`chat_template_kwargs` may not set {min(reserved)}")
-        if self.takes_images and READS_PART_TYPE.search(self.source):
+        if ending is Ending.CONTINUED:
+            messages = [*messages[:-1], _with_stopping_place(messages[-1])]
+        if self._takes_parts:
             messages = list(map(_with_parts, messages))
+        given = {
+            "messages": messages,
+            "tools": tools or None,
+            "documents": list(documents) or None,
+            "add_generation_prompt": ending is Ending.NEW_TURN,
+        }
         try:
-            # With no conversation it only compiles the template, which is slow while steps are counted.
-            render_jinja_template([], chat_template=self.source)
-            with step_limit(MAX_STEPS):
-                text = self.tokenizer.apply_chat_template(
-                    messages,
-                    tools=tools or None,
-                    documents=list(documents) or None,
-                    chat_template=self.source,
-                    tokenize=False,
-                    add_generation_prompt=ending is Ending.NEW_TURN,
-                    continue_final_message=ending is Ending.CONTINUED,
-                    **{**self.special_tokens, **variables},
-                )
+            text = run(self._compiled, {**self.special_tokens, **variables, **given}, MAX_STEPS)
         except OutOfSteps:
             message = f"The chat template takes more than {MAX_STEPS} steps: send fewer `messages` or smaller `tools`"
             raise ApiError(ErrorType.TEMPLATE, message) from None
         except Exception as error:  # a template is a program, and may raise anything
             raise TemplateRefusal(error) from error
-        return str(text)
+        return _before_stopping_place(text) if ending is Ending.CONTINUED else text
 
     @cached_property
     def probes(self) -> Probes:
@@ -117,10 +118,30 @@ class Template:
         return dict(self.tokenizer.get_added_vocab())
 
     @cached_property
-    def _reserved_names(self) -> set[str]:
-        return set(inspect.signature(self.tokenizer.apply_chat_template).parameters)
+    def _compiled(self) -> jinja2.Template:
+        return compile_template(self.source)
+
+    @cached_property
+    def _takes_parts(self) -> bool:
+        return self.takes_images and READS_PART_TYPE.search(self.source) is not None
+
+
+def _with_stopping_place(message: Json) -> Json:
+    """Mark the end of a message's text. The space after the mark shows whether the template trims."""
+    content = message.get("content") or ""
+    if isinstance(content, str):
+        return message | {"content": f"{content}{STOPPING_PLACE} "}
+    *earlier, last = content if "text" in content[-1] else [*content, {"type": "text", "text": ""}]
+    return message | {"content": [*earlier, last | {"text": f"{last['text']}{STOPPING_PLACE} "}]}
+
+
+def _before_stopping_place(text: str) -> str:
+    before, is_there, after = text.rpartition(STOPPING_PLACE)
+    if not is_there:
+        raise ApiError(ErrorType.TEMPLATE, "The chat template drops the last of `messages`, so it cannot be continued")
+    return before if after.startswith(" ") else before.rstrip()
 
 
 def _with_parts(message: Json) -> Json:
-    content = message["content"]
+    content = message.get("content")
     return message | {"content": as_parts(content)} if isinstance(content, str) else message

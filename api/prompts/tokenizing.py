@@ -4,11 +4,14 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from tokenizers import Tokenizer
+
 from api.prompts.counting import PrefixCounter
 from api.prompts.escaping import BREAK, unescape, unescaping
 from api.prompts.images.expanding import Expander
 from api.prompts.images.marks import MARK, Marked
 from api.prompts.pieces import Pieces
+from api.prompts.segments import SegmentCache
 
 ImageFiles = Mapping[str, bytes]  # by URL
 
@@ -30,6 +33,8 @@ class PromptEncoder:
         }
         self._tokenizer = tokenizer.backend_tokenizer
         self._expander = expander
+        is_rust = isinstance(self._tokenizer, Tokenizer)  # one in Python may do anything
+        self._segments = SegmentCache(list(self._tokenizer.get_added_tokens_decoder().values()) if is_rust else [])
         self._counter = PrefixCounter(self._tokenizer)
 
     def check_text_beside_images(self, text: str) -> None:
@@ -57,6 +62,10 @@ class PromptEncoder:
         (encoding,) = tokenizer.encode_batch_fast([marked.text], add_special_tokens=add_special_tokens)
         return Prompt(encoding.ids)
 
+    def encode_chat(self, text: str, cache_salt: str) -> Prompt:
+        """Tokenize only those turns of a chat without images that no earlier request had."""
+        return Prompt(self._segments.encode(text, cache_salt, self._encode_segment))
+
     def encode_words(self, words: list[str]) -> list[list[int]]:
         encodings = self._tokenizer.encode_batch_fast(words, add_special_tokens=False)
         return [encoding.ids for encoding in encodings]
@@ -78,6 +87,11 @@ class PromptEncoder:
     def pieces(self, marked: Marked, *, add_special_tokens: bool) -> Pieces:
         (encoding,) = self._tokenizer_for(marked).encode_batch([marked.text], add_special_tokens=add_special_tokens)
         return Pieces(marked, encoding)
+
+    def _encode_segment(self, text: str) -> list[int]:
+        tokenizer = self._tokenizer_for(Marked(text, [], is_escaped=True))
+        (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=False)
+        return list(encoding.ids)
 
     def _tokenizer_for(self, marked: Marked) -> Any:
         return self._unescaping if marked.is_escaped and BREAK in marked.text else self._tokenizer

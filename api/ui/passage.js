@@ -58,8 +58,9 @@ function shaded({ text, ends, percentages }, start, end) {
   for (let index = chunkAt(ends, start); from < end; index += 1) {
     const to = Math.min(end, ends[index]);
     const percentage = percentages[index];
-    const span = element("span", { className: "token", title: `${percentage}%` }, text.slice(from, to));
-    span.style.setProperty("--doubt", 1 - percentage / 100);
+    const title = percentage === null ? "" : `${percentage}%`; // a thought has no logprobs
+    const span = element("span", { className: "token", title }, text.slice(from, to));
+    span.style.setProperty("--doubt", 1 - (percentage ?? 100) / 100);
     spans.append(span);
     from = to;
   }

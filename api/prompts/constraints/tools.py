@@ -1,13 +1,10 @@
 """Writes and checks the rules for a request's tools. One tool that cannot be enforced does not spoil the others."""
 
-from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
-from hashlib import blake2b
 from typing import Any, NamedTuple
 
 from api.errors import ApiError, invalid
-from api.http.json import to_json
 from api.prompts.constraints.arguments import ArgumentRules, CannotEnforce, Enforcement
 from api.prompts.constraints.lark import Lark
 from api.prompts.conversation import ToolSpec
@@ -16,8 +13,6 @@ from api.prompts.grammars import as_grammar, json_rule
 from api.prompts.json_schemas import TooComplex
 from api.syntax.calls import CallSyntax
 from api.syntax.turn import ParameterTypes
-
-MAX_TOOL_SETS = 32  # that are remembered
 
 OffLoop = Callable[[Callable[[], Any]], Awaitable[Any]]
 
@@ -32,10 +27,6 @@ class ToolSet(NamedTuple):
     tools: Sequence[ToolSpec]
     syntax: CallSyntax
     marker_ids: Mapping[str, int]
-
-    def digest(self) -> bytes:
-        schemas = [(tool.name, tool.parameters, tool.strict) for tool in self.tools]
-        return blake2b(to_json([schemas, self.syntax, self.marker_ids])).digest()
 
     def write(self, number: int, enforcement: Enforcement) -> ToolRules:
         """Write one tool's rules. One that is not strict gets looser ones if it must."""
@@ -68,23 +59,12 @@ class ToolSet(NamedTuple):
         return ToolRules(lark.rules, arguments, writer.parameter_types() if hides_types else {})
 
 
-class ToolRulesCache:
-    """An agent sends the same tools with every turn."""
-
+class ToolRulesWriter:
     def __init__(self, checker: GrammarChecker, off_loop: OffLoop) -> None:
         self._checker = checker
         self._off_loop = off_loop
-        self._recent: OrderedDict[bytes, list[ToolRules]] = OrderedDict()  # the least recently used first
 
-    async def rules_for(self, tool_set: ToolSet) -> list[ToolRules]:
-        key = tool_set.digest()
-        written = self._recent.pop(key, None) or await self._write_and_check(tool_set)
-        self._recent[key] = written
-        if len(self._recent) > MAX_TOOL_SETS:
-            self._recent.popitem(last=False)
-        return written
-
-    async def _write_and_check(self, tool_set: ToolSet) -> list[ToolRules]:
+    async def write_and_check(self, tool_set: ToolSet) -> list[ToolRules]:
         for tool in tool_set.tools:
             if tool.strict:
                 await self._check_strict(tool)

@@ -36,7 +36,12 @@ class CallForm(NamedTuple):
     """How a template must be given a message with calls."""
 
     arguments_as_text: bool = False
-    no_content: str | None = ""
+    omits_empty_content: bool = False
+
+    def with_content(self, message: Json, content: str) -> Json:
+        if content or not self.omits_empty_content:
+            return message | {"content": content}
+        return {key: value for key, value in message.items() if key != "content"}
 
 
 class Probes:
@@ -76,10 +81,10 @@ class Probes:
         """The form in which the template shows a call. None if it shows none."""
         arguments = {KEYS[0]: VALUE}
         for as_text in False, True:
-            forms = CallForm(as_text, ""), CallForm(as_text, None)
+            forms = CallForm(as_text), CallForm(as_text, omits_empty_content=True)
             texts = {form: self.after_question(_calling([arguments], "", form)) for form in forms}
             shown = [form for form, text in texts.items() if VALUE in text and repr(arguments) not in text]
-            if shown:  # the longer has an empty text, or the word None
+            if shown:  # the longer has the markers of an empty text
                 return min(shown, key=lambda form: len(texts[form]))
         return None
 
@@ -112,7 +117,7 @@ class Probes:
     def _try_roles(self, roles: tuple[str, ...]) -> bool:
         messages = [self._message(role, f"PROBE{number}") for number, role in enumerate(roles)]
         text = self.render(messages)
-        return bool(text) and all((message["content"] or "") in text for message in messages)
+        return bool(text) and all(message.get("content", "") in text for message in messages)
 
     def _message(self, role: str, content: str) -> Json:
         if role == CALL:
@@ -127,4 +132,4 @@ def _calling(arguments_by_call: Sequence[Json], content: str, form: CallForm) ->
     for name, id_, arguments in zip(NAMES, IDS, arguments_by_call, strict=False):
         function = {"name": name, "arguments": json.dumps(arguments) if form.arguments_as_text else arguments}
         calls.append({"id": id_, "type": "function", "function": function})
-    return {"role": "assistant", "content": content or form.no_content, "tool_calls": calls}
+    return form.with_content({"role": "assistant", "tool_calls": calls}, content)

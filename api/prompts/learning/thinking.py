@@ -11,15 +11,16 @@ from api.syntax.formats import HARMONY_TEXT_OPENERS, THINKING_FORMATS
 from api.syntax.turn import TextSyntax, ThinkingSyntax
 
 AS_PART = "content"  # the thought is a part of the content
-# transformers also gives a template the first of these as `thinking`.
 THINKING_FIELDS = "reasoning_content", "reasoning", "tool_plan", AS_PART
 ANSWERING = {"role": "assistant", "content": ANSWER}
 
 
 def with_thinking(message: Json, thought: str, field: str) -> Json:
+    if field == "reasoning_content":  # transformers gives it under both names
+        return message | {field: thought, "thinking": thought}
     if field != AS_PART:
         return message | {field: thought}
-    texts = [{"type": "text", "text": message["content"]}] if message["content"] else []
+    texts = [{"type": "text", "text": message["content"]}] if message.get("content") else []
     return message | {"content": [{"type": "thinking", "thinking": thought}, *texts]}
 
 

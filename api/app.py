@@ -10,10 +10,10 @@ from starlette.requests import ClientDisconnect
 from api.errors import ApiError, from_problems, redis_unavailable
 from api.http.acceptor import Capacity
 from api.http.auth import OPEN_PATHS, RequireKey
-from api.http.responses import error_event_response, error_response
+from api.http.responses import error_response, events_response
 from api.http.turns import TakeTurns
 from api.jobs.services import Services
-from api.routes import batches, files, generate, jobs, pool, status, tokenize, vertex
+from api.routes import batches, files, generate, jobs, messages, pool, responses, status, tokenize, vertex
 from api.routes.route_classes import LoggedRoute
 from common import VERSION
 from common.errors import ErrorType
@@ -38,7 +38,7 @@ def create_app(services: Services) -> FastAPI:
 
 
 def _add_routes(app: FastAPI, settings: ApiSettings) -> None:
-    for routes in generate, vertex, tokenize, jobs, files, batches, status:
+    for routes in generate, responses, messages, vertex, tokenize, jobs, files, batches, status:
         app.include_router(routes.router)
     if not settings.disable_ui:
         app.include_router(pool.router)
@@ -79,7 +79,7 @@ async def _handle_error(request: Request, exception: Exception) -> Response:
         request_log.failed(error)
         headers |= request_log.headers
     if error.status in (422, 429) and getattr(request.state, "streams_natively", False):
-        return error_event_response(error)
+        return events_response([error.body])  # TGI's streams answer 200 even to a request that they refuse
     return error_response(error, request.scope, headers)
 
 

@@ -1,4 +1,4 @@
-"""Every way that a request can fail, in TGI's words. `api.http.openai_errors` puts them in OpenAI's."""
+"""Every way that a request can fail, in TGI's words. `api.http` puts them in OpenAI's and Anthropic's."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -44,6 +44,11 @@ class ApiError(Exception):
 class ModelNotFound(ApiError):
     def __init__(self, served_names: Iterable[str]) -> None:
         super().__init__(ErrorType.NOT_FOUND, f"`model` is not one of those served: {', '.join(served_names)}")
+
+
+class PreviousResponseNotFound(ApiError):
+    def __init__(self, predicate: str) -> None:
+        super().__init__(ErrorType.VALIDATION, f"`previous_response_id` {predicate}")
 
 
 class ContextExceeded(ApiError):

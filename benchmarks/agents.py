@@ -13,7 +13,9 @@ from dataclasses import replace
 from api.http.json import parse_json
 from api.prompts import inputs
 from api.prompts.served_model import ServedModel
+from api.protocols.anthropic.request import MessagesBody
 from api.protocols.openai.chat_request import ChatBody
+from api.protocols.openai.responses.request import ResponsesBody
 from common.checkpoints.checkpoint import Checkpoint
 from common.checkpoints.context_length import ContextLength
 from common.queue.messages import encode
@@ -22,10 +24,14 @@ from common.settings import ApiSettings
 from tests.support.checkpoints import SMOLLM
 from tests.support.hostile import agent_chat
 from tests.support.templates import NAMES, markers_of, source_of
+from tests.support.translations import as_messages, as_responses
 from tests.support.turns import ASK, new_constrainer
 
 FAMILIES = "qwen3", "qwen3_coder", "glm5", "mistral_large_4", "gptoss", "gemma4_v10"
 NUM_RUNS = 15
+CHAT = ChatBody, dict
+PROTOCOLS = CHAT, (ResponsesBody, as_responses), (MessagesBody, as_messages)
+SYSTEM = {"role": "system", "content": "Help."}
 
 
 def model_for(name):
@@ -37,10 +43,11 @@ def model_for(name):
     return replace(model, encoder=type(model.encoder)(model.tokenizer, None), limits=limits)
 
 
-async def preparing_ms(model, constrainer, body):
-    data = json.dumps(body).encode()
+async def preparing_ms(model, constrainer, body, protocol=CHAT):
+    body_type, translated = protocol
+    data = json.dumps(translated(body)).encode()
     began_at = time.perf_counter()
-    request = ChatBody.model_validate(parse_json(data))
+    request = body_type.model_validate(parse_json(data))
     conversation = request.translate(model)
     encoded = inputs.encode(conversation, model, {})
     if encoded.needs_grammar:
@@ -55,18 +62,20 @@ async def measure(name, constrainer):
     gc.freeze()  # as the API does once it has started
     agent = agent_chat()
 
-    async def median_ms(messages, tools):
+    async def median_ms(messages, tools, protocol=CHAT):
         """Each run ends with a message that no earlier one had."""
-        bodies = [{"messages": [*messages, {"role": "user", "content": f"{run}"}], "tools": tools} for run in runs]
-        return statistics.median([await preparing_ms(model, constrainer, body) for body in bodies])
+        bodies = [
+            {"messages": [SYSTEM, *messages, {"role": "user", "content": f"{run}"}], "tools": tools} for run in runs
+        ]
+        return statistics.median([await preparing_ms(model, constrainer, body, protocol) for body in bodies])
 
     runs = range(NUM_RUNS)
     first = await preparing_ms(model, constrainer, agent)
-    turn = await median_ms(agent["messages"], agent["tools"])
-    short = [{"role": "system", "content": "Help."}, *ASK, {"role": "assistant", "content": "Yes."}]
+    turns = [await median_ms(agent["messages"], agent["tools"], protocol) for protocol in PROTOCOLS]
+    short = [*ASK, {"role": "assistant", "content": "Yes."}]
     plain = await median_ms(short, [])
     added = [await median_ms(short, agent["tools"][:count]) - plain for count in (20, 60)]
-    print(f"{name:16} {added[0]:8.1f} {added[1]:8.1f} {first:10.0f} {turn:10.0f}")
+    print(f"{name:16} {added[0]:8.1f} {added[1]:8.1f} {first:10.0f}", *(f"{turn:9.0f}" for turn in turns))
 
 
 def learning_ms():
@@ -85,7 +94,7 @@ def learning_ms():
 
 async def main():
     learning_ms()
-    print("ms               20 tools 60 tools first turn later turn")
+    print("ms               20 tools 60 tools first turn      chat responses  messages")
     constrainer = new_constrainer()
     for name in FAMILIES:
         await measure(name, constrainer)

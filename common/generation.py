@@ -78,6 +78,11 @@ class Finish(NamedTuple):
     cached_tokens: int = 0  # of the prompt
     accepted_drafts: int = 0
 
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether the limit on tokens ended it. Its last allowed token may have been an end of its own."""
+        return self.reason is FinishReason.LENGTH and self.stop is None
+
 
 class Alternative(NamedTuple):
     """One of the likeliest tokens at a position, decoded alone."""

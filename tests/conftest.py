@@ -86,3 +86,19 @@ def api(shared_cluster):
     api = shared_cluster.api()
     assert api.workers()
     return api
+
+
+@pytest.fixture(scope="session")
+def agent_cluster(tmp_path_factory):
+    """A cluster whose model follows the script of `tests.support.reciting.save_agent`."""
+    from tests.support.reciting import AGENT_CONTEXT, save_agent
+
+    folder = tmp_path_factory.mktemp("agent")
+    with Cluster(folder, save_agent(folder / "model")) as cluster:
+        cluster.worker(max_batch_total_tokens=2 * AGENT_CONTEXT)
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def agent_api(agent_cluster):
+    return agent_cluster.api()

@@ -15,6 +15,7 @@ from api.prompts.names import choose_model
 from api.protocols.base import Body
 from api.protocols.openai.chat_request import ChatBody
 from api.protocols.openai.completion_request import CompletionBody
+from api.protocols.openai.responses.request import ResponsesBody
 from api.protocols.tgi.generate_request import GenerateBody
 from common.errors import ErrorType
 from common.queue.batches import ENDPOINTS, Answer, BatchLine, BatchSpec, BatchStatus, Outcome
@@ -26,6 +27,7 @@ BODIES: dict[str, type[Body]] = {
     ENDPOINTS["messages"]: ChatBody,
     ENDPOINTS["prompt"]: CompletionBody,
     ENDPOINTS["inputs"]: GenerateBody,
+    ENDPOINTS["input"]: ResponsesBody,
 }
 ERROR_PLACE = re.compile(r" at line (\d+) column (\d+)$")
 
@@ -105,6 +107,8 @@ def body_of(line: BatchLine, endpoint: str, adapters: Sequence[str]) -> Body:
         asks_for_default = not line.is_named and body.get("model") not in adapters
         if asks_for_default:  # the default may be another at this API
             body |= {"model": line.model_id}
+        if BODIES[endpoint] is ResponsesBody:  # the batch's file has the response, and the line's job is erased
+            body |= {"store": False, "background": False}
         return BODIES[endpoint].model_validate(body)
     except ValidationError as error:
         raise from_problems(error.errors()) from error

@@ -25,7 +25,7 @@ class RequireKey:
         if scope["type"] != "http" or self._is_open(scope) or self._has_key(scope):
             await self._app(scope, receive, send)
             return
-        error = ApiError(ErrorType.UNAUTHORIZED, "The `Authorization` header must be `Bearer` and the API key")
+        error = ApiError(ErrorType.UNAUTHORIZED, "Send the API key as `Authorization: Bearer KEY` or `x-api-key: KEY`")
         response = error_response(error, scope, {"www-authenticate": "Bearer"})
         await response(scope, receive, send)
 
@@ -33,6 +33,7 @@ class RequireKey:
         return scope["method"] in ("GET", "HEAD") and scope["path"] in self._open_paths
 
     def _has_key(self, scope: Scope) -> bool:
-        authorization = Headers(scope=scope).get("authorization", "")
-        scheme, _, given = authorization.partition(" ")
-        return hmac.compare_digest(given.encode("latin-1"), self._key) and scheme.lower() == "bearer"
+        headers = Headers(scope=scope)
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        given = token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+        return any(hmac.compare_digest(key.encode("latin-1"), self._key) for key in given)

@@ -1,8 +1,8 @@
-"""Errors as OpenAI's API gives them, which is how every route under /v1 answers."""
+"""Errors as OpenAI's API gives them, which is how the routes under /v1 answer, but for Anthropic's."""
 
 import re
 
-from api.errors import ApiError, ContextExceeded, ModelNotFound
+from api.errors import ApiError, ContextExceeded, ModelNotFound, PreviousResponseNotFound
 from api.http.json import Json
 
 PATH_PREFIX = "/v1/"
@@ -22,6 +22,8 @@ def openai_body(error: ApiError) -> Json:
     param = match[1] if match else None
     if isinstance(error, ModelNotFound):
         code = "model_not_found"
+    elif isinstance(error, PreviousResponseNotFound):
+        code = "previous_response_not_found"
     elif isinstance(error, ContextExceeded):  # agents look for these words or this code, and then compact their history
         message = (
             f"This model's maximum context length is {error.max_total_tokens} tokens. However, your `{error.field}` "

@@ -4,11 +4,12 @@ Before the JSON is parsed, all that may be an image is left out, which bounds th
 images are, which bounds the text. That takes the request's model, so `api.jobs.text_limit` does it.
 """
 
+import re
 from typing import Any
 
 from api.errors import ApiError, invalid
 
-BASE64_MARKER = b";base64,"
+BASE64_START = re.compile(rb';base64,|"data"\s*:\s*"')  # in a `data:` URL, or in an image block of Anthropic's
 
 
 def too_much_text(limit: int) -> ApiError:
@@ -20,15 +21,15 @@ def too_much_text(limit: int) -> ApiError:
 
 
 def fits_without_base64(data: bytes, limit: int) -> bool:
-    """Say whether JSON, or the start of it, has at most `limit` bytes outside the data of its `data:` URLs."""
+    """Say whether JSON, or the start of it, has at most `limit` bytes outside what may be an image's data."""
     counted = 0
     position = 0
     string_end = -1
     while True:
-        marker = data.find(BASE64_MARKER, position)
-        if marker < 0:
+        marker = BASE64_START.search(data, position, position + limit - counted + 1)
+        if marker is None:
             return counted + len(data) - position <= limit
-        start = marker + len(BASE64_MARKER)
+        start = marker.end()
         counted += start - position
         if counted > limit:
             return False

@@ -1,7 +1,7 @@
 """Sends replies, whole or as server-sent events, and notices when a client hangs up."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -9,14 +9,20 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from api.errors import ApiError, hung_up
+from api.http import anthropic_errors, openai_errors
+from api.http.anthropic_errors import anthropic_body, anthropic_status
 from api.http.json import Json, to_json
-from api.http.openai_errors import PATH_PREFIX, openai_body, openai_status
+from api.http.openai_errors import openai_body, openai_status
 
 T = TypeVar("T")
 Payload = Json | str  # of a server-sent event; a string is sent as it is
 
 SSE_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 HEARTBEAT = b":\n\n"
+
+
+class NamedEvent(dict[str, Any]):
+    """A payload whose `type` is also the name of its server-sent event."""
 
 
 class JsonResponse(Response):
@@ -31,21 +37,22 @@ class JsonResponse(Response):
 def error_response(error: ApiError, scope: Scope, headers: dict[str, str]) -> Response:
     """Answer in the protocol of the route that was called."""
     headers = error.headers | headers
-    if scope["path"].startswith(PATH_PREFIX):
+    if scope["path"].startswith(anthropic_errors.PATH_PREFIX):
+        return JsonResponse(anthropic_body(error), anthropic_status(error), headers)
+    if scope["path"].startswith(openai_errors.PATH_PREFIX):
         return JsonResponse(openai_body(error), openai_status(error), headers)
     return JsonResponse(error.body, error.status, headers)
 
 
-def error_event_response(error: ApiError) -> Response:
-    """Send an error as an event. TGI's native streams answer 200 even to a request that they refuse."""
-    return Response(sse_event(error.body), headers=SSE_HEADERS)
+def events_response(payloads: Iterable[Payload]) -> Response:
+    return Response(b"".join(map(sse_event, payloads)), headers=SSE_HEADERS)
 
 
 def sse_event(payload: Payload, event_id: int | None = None) -> bytes:
+    id_line = b"" if event_id is None else b"id: %d\n" % event_id
+    name_line = b"event: %b\n" % payload["type"].encode() if isinstance(payload, NamedEvent) else b""
     data = payload.encode() if isinstance(payload, str) else to_json(payload)
-    if event_id is None:
-        return b"data: %b\n\n" % data
-    return b"id: %d\ndata: %b\n\n" % (event_id, data)
+    return b"%b%bdata: %b\n\n" % (name_line, id_line, data)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from contextlib import asynccontextmanager
 from api.errors import overloaded
 from api.jobs.registry import ModelRegistry
 from api.jobs.threads import NUM_SIZE_CLASSES, current_size_class
+from api.protocols.base import Body
 from common.queue.jobs import JobQueue
 from common.queue.keys import Key
 from common.queue.messages import Lane
@@ -29,14 +30,14 @@ class Admission:
         self._was_full_at: dict[JobQueue, float] = {}
 
     @asynccontextmanager
-    async def admitted(self, model_name: str | None) -> AsyncIterator[Callable[[], None]]:
+    async def admitted(self, body: Body) -> AsyncIterator[Callable[[], None]]:
         """Wait for a place in which to prepare a request. Raise a 429 if its model's interactive lane is full.
 
         Yields a function that gives the place up early. Call it before a wait that other requests need not share.
         """
         arrived_at = time.monotonic()
         async with self._place() as give_up:
-            pool = self._models.known_pool(model_name)
+            pool = self._models.known_pool(body)
             if pool and await self._was_full_since(pool, arrived_at):
                 raise overloaded()
             yield give_up

@@ -70,7 +70,7 @@ class DirectRequest:
         return await off_loop_if_large(events, format_reply)
 
     async def _prepare(self) -> PreparedJob:
-        async with self.services.admission.admitted(self.body.model) as give_up_place:
+        async with self.services.admission.admitted(self.body) as give_up_place:
             prepared = await self.services.preparer.prepare(
                 self.body, Lane.INTERACTIVE, direct=True, before_waiting=give_up_place
             )

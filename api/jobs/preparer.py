@@ -4,16 +4,22 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, TypeVar
 
+from api.jobs.queue import QueueClient
 from api.jobs.registry import ModelRegistry
+from api.jobs.responses import StoredResponses
 from api.jobs.retention import DIRECT_TTL_S
 from api.jobs.threads import TokenizerThreads, classify_as_slow
-from api.prompts import inputs
+from api.prompts import chat, inputs
 from api.prompts.constraints.constrainer import Constrainer
+from api.prompts.conversation import Conversation
+from api.prompts.dropping import without_old_turns
 from api.prompts.images.fetching import Fetcher
-from api.prompts.inputs import ModelInput
+from api.prompts.inputs import EncodedInput, ModelInput
 from api.prompts.served_model import ServedModel
 from api.prompts.tokenizing import ImageFiles
 from api.protocols.base import Body, ReplyFormat
+from api.protocols.openai.responses.request import ResponsesBody
+from api.protocols.sampled_body import ConversationBody
 from common.queue import keys, messages
 from common.queue.jobs import NewJob
 from common.queue.messages import Lane
@@ -29,11 +35,12 @@ class PreparedJob(NamedTuple):
 
 
 class Preparer:
-    def __init__(self, settings: ApiSettings, models: ModelRegistry) -> None:
+    def __init__(self, settings: ApiSettings, models: ModelRegistry, queue: QueueClient) -> None:
         self._settings = settings
         self._models = models
         self._fetcher = Fetcher(settings)
         self._constrainer = Constrainer(self.off_loop)
+        self.responses = StoredResponses(settings, queue, self.off_loop)
         self._threads = TokenizerThreads(settings.validation_workers)
 
     async def prepare(
@@ -44,9 +51,13 @@ class Preparer:
         `before_waiting` is called before each wait for images or for a grammar's check.
         """
         model = await self._models.find_for(body)
+        kept_input = None
+        if isinstance(body, ResponsesBody):
+            body = await self.responses.resolve(body)
+            kept_input = await self.responses.kept_input(body) if body.store else None
         model_input = await self.off_loop(partial(body.translate, model))
         files = await self.fetch_images(model_input, model, before_waiting)
-        encoded = await self.off_loop(partial(inputs.encode, model_input, model, files))
+        encoded = await self.off_loop(partial(_encode, model_input, model, files))
         if encoded.needs_grammar:
             before_waiting()
             encoded = await self._constrainer.constrain(encoded, model_input, model)
@@ -56,10 +67,24 @@ class Preparer:
             requests=encoded.requests,
             reply_format=messages.encode(reply_format),
             lane=lane,
-            ttl_s=DIRECT_TTL_S if direct else self._settings.job_ttl,
+            ttl_s=DIRECT_TTL_S if direct and not kept_input else self._settings.job_ttl,
             watched=direct,
+            kept_input=kept_input,
         )
         return PreparedJob(job, reply_format, encoded.num_characters)
+
+    async def count_tokens(self, body: ConversationBody) -> int:
+        """Count the tokens of a request's prompt, however many they are."""
+        model = await self._models.find_for(body)
+        if isinstance(body, ResponsesBody):
+            body = await self.responses.resolve(body)
+        conversation = await self.off_loop(body.translate_prompt)
+        files = await self.fetch_images(conversation, model)
+
+        def count() -> int:
+            return len(chat.tokenize(chat.render(conversation, model).text, conversation, model, files).ids)
+
+        return await self.off_loop(count)
 
     async def fetch_images(
         self, model_input: ModelInput, model: ServedModel, before_waiting: Callable[[], None] = lambda: None
@@ -75,3 +100,12 @@ class Preparer:
     async def off_loop(self, work: Callable[[], T]) -> T:
         """Run slow work on a tokenizer thread: tokenizing, rendering templates and writing grammars."""
         return await self._threads.run(work)
+
+
+def _encode(model_input: ModelInput, model: ServedModel, files: ImageFiles) -> EncodedInput:
+    def count_tokens(conversation: Conversation) -> int:
+        return len(inputs.encode(conversation, model, files).requests[0].prompt)
+
+    if isinstance(model_input, Conversation) and model_input.drops_old_turns:
+        model_input = without_old_turns(model_input, count_tokens, model.limits.max_input_tokens)
+    return inputs.encode(model_input, model, files)

@@ -4,13 +4,13 @@ from functools import lru_cache, partial
 
 from redis.asyncio import Redis
 
-from api.errors import invalid, not_found, overloaded
+from api.errors import ApiError, invalid, not_found, overloaded
 from api.http.json import Json
 from api.jobs.results import describe_job
 from common.errors import ErrorType
 from common.queue import keys
 from common.queue.directory import Directory
-from common.queue.jobs import JobQueue, JobState, Limits, NewJob, QueueFull
+from common.queue.jobs import JobQueue, JobState, Limits, NewJob, QueueFull, StoreFull
 from common.queue.messages import Aborted, Lane, Status
 from common.redis.pool import as_cancel
 from common.settings import ApiSettings
@@ -41,6 +41,8 @@ class QueueClient:
         max_sequences = settings.max_concurrent_requests if is_interactive else settings.max_background_jobs
         try:
             await pool.enqueue(job, Limits(max_sequences, settings.max_job_bytes))
+        except StoreFull:
+            raise _no_space_to_store() if job.kept_input else overloaded() from None
         except QueueFull:
             raise overloaded() from None
 
@@ -69,3 +71,8 @@ class QueueClient:
     async def cancel(self, job_id: str) -> None:
         with as_cancel():
             await self.pool_of(job_id).abort(job_id, Status.CANCELLED, CANCELLED)
+
+
+def _no_space_to_store() -> ApiError:
+    message = "There is no space to store the response (--max-job-bytes): send `store: false`, or delete older ones"
+    return ApiError(ErrorType.OVERLOADED, message)

@@ -29,21 +29,21 @@ class ModelRegistry:
         self._ids_by_name = ids_by_name(models)
         return models
 
-    def known_pool(self, name: str | None) -> JobQueue | None:
-        """Return the pool of the model that a name last stood for, if any, without asking Redis."""
+    def known_pool(self, body: Body) -> JobQueue | None:
+        """Return the pool of the model that a request's name last stood for, if any, without asking Redis."""
         try:
-            return self.pools[choose_model(name, self._ids_by_name)]
+            return self.pools[choose_model(body.model, self._ids_by_name, body.default_model_prefixes)]
         except ApiError:
             return None
 
-    async def find(self, name: str | None) -> ServedModel:
+    async def find(self, name: str | None, default_prefixes: tuple[str, ...] = ()) -> ServedModel:
         """Find the model that a name stands for. An adapter's name gives its base model."""
         models = {model.id: model for model in await self.current()}
-        return models[choose_model(name, self._ids_by_name)]
+        return models[choose_model(name, self._ids_by_name, default_prefixes)]
 
     async def find_for(self, body: Body) -> ServedModel:
         """Find the model that a request names, as its adapter changes it."""
-        model = await self.find(body.model)
+        model = await self.find(body.model, body.default_model_prefixes)
         adapter = _choose_adapter(body, model)
         if not adapter:
             return model

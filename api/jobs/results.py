@@ -1,8 +1,8 @@
 """A job as its owner sees it."""
 
 import asyncio
-from collections.abc import Iterable
-from contextlib import nullcontext
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, nullcontext
 from datetime import UTC, datetime
 from functools import partial
 
@@ -18,16 +18,18 @@ LARGE_JOB_BYTES = 256 << 10
 _LARGE_JOB_LOCK = asyncio.Lock()  # a log takes ten times its size once it is decoded
 
 
+@asynccontextmanager
+async def reading_job(pool: JobQueue, job_id: str, state: JobState | None = None) -> AsyncIterator[StoredJob | None]:
+    """Read a job with its log, as it is now or as it was in `state`. Only one large job is held at a time."""
+    state = state or await pool.read_state(job_id)
+    async with _LARGE_JOB_LOCK if state and state.num_bytes > LARGE_JOB_BYTES else nullcontext():
+        yield await pool.read(job_id, state) if state else None
+
+
 async def describe_job(pool: JobQueue, job_id: str, state: JobState | None = None) -> Json | None:
     """Describe a job as it is now, or as it was in `state`. Return None if it is gone."""
-    state = state or await pool.read_state(job_id)
-    if state is None:
-        return None
-    async with _LARGE_JOB_LOCK if state.num_bytes > LARGE_JOB_BYTES else nullcontext():
-        job = await pool.read(job_id, state)
-        if job is None:
-            return None
-        return await off_loop_if_large(job.events, partial(_describe, job_id, job))
+    async with reading_job(pool, job_id, state) as job:
+        return await off_loop_if_large(job.events, partial(_describe, job_id, job)) if job else None
 
 
 def _describe(job_id: str, job: StoredJob) -> Json:

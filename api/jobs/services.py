@@ -25,7 +25,8 @@ class Services:
         self.queue = QueueClient(settings, redis)
         self.models = ModelRegistry(models, self.queue)
         self.admission = Admission(self.models, settings.max_concurrent_requests)
-        self.preparer = Preparer(settings, self.models)
+        self.preparer = Preparer(settings, self.models, self.queue)
+        self.responses = self.preparer.responses
         self.relay = Relay(redis, self.outages, list(self.models.pools.values()), settings.queue_timeout)
         self.files = FileStore(redis)
         self.batch_jobs = BatchStore(redis)

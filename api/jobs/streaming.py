@@ -1,14 +1,36 @@
 """Sends a job's events to a client as server-sent events, in the words of its protocol."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 
-from api.errors import ApiError
-from api.http.responses import HEARTBEAT, Connection, Payload, sse_event
+from fastapi import Response
+
+from api.errors import ApiError, not_found
+from api.http.responses import HEARTBEAT, Connection, DeferredResponse, Payload, sse_event
 from api.jobs.feed import Feed
 from api.jobs.pacing import off_loop_if_large
+from api.jobs.queue import QueueClient
+from api.jobs.relay import Relay
 from api.protocols.base import ReplyFormat, Stream
+from api.protocols.stored import decode_reply_format
 from common.queue.messages import Aborted, Event
+
+
+async def stream_stored_job(job_id: str, queue: QueueClient, relay: Relay, last_event_id: int = 0) -> Response:
+    """Return the response that streams a job which is in Redis. Hanging up does not cancel it."""
+    state = await queue.read_state(job_id)
+    pool = queue.pool_of(job_id)
+    stored_format = await pool.read_reply_format(job_id)
+    if stored_format is None:
+        raise not_found("job")
+    reply_format = decode_reply_format(stored_format)
+
+    async def respond(connection: Connection) -> None:
+        async with relay.follow(pool, job_id, state) as feed:
+            sending = send_stream(connection, feed, reply_format, {"x-job-id": job_id}, last_event_id)
+            await connection.run_until_disconnect(sending)
+
+    return DeferredResponse(respond)
 
 
 async def send_stream(
@@ -19,21 +41,23 @@ async def send_stream(
     stream = reply_format.stream(feed.job_id)
     event_id = 0
 
-    def encode(events: list[Event]) -> bytes:
+    def encode(payloads: Iterable[Payload]) -> bytes:
         nonlocal event_id
         chunks = []
-        for payload in _payloads(stream, events):
+        for payload in payloads:
             event_id += 1
             if event_id > last_event_id:
                 chunks.append(sse_event(payload, event_id))
         return b"".join(chunks)
 
+    if first_events := encode(stream.start()):
+        await connection.write(first_events, last=False)
     try:
         async for events in feed.updates():
-            body = await off_loop_if_large(events, partial(encode, events)) if events else HEARTBEAT
+            body = await off_loop_if_large(events, partial(encode, _payloads(stream, events))) if events else HEARTBEAT
             await connection.write(body, last=feed.ended)
     except ApiError as error:  # not an event of the job, so it has no number
-        chunks = [sse_event(payload) for payload in stream.fail(error)]
+        chunks = [sse_event(payload) for payload in stream.interrupt(error)]
         await connection.write(b"".join(chunks), last=True)
 
 

@@ -11,6 +11,7 @@ from api.http.json import Json
 from api.http.payload import count_text_bytes, too_much_text
 from api.jobs.services import Services
 from api.prompts.served_model import ServedModel
+from api.protocols.anthropic.request import MessagesBody
 from api.protocols.unions import PROMPT_FIELDS
 
 MAX_INSTANCES = 128  # in a body of Vertex's route
@@ -38,7 +39,7 @@ async def _image_urls(request: Any, services: Services) -> list[str]:
     if not isinstance(request, dict) or request.keys().isdisjoint(PROMPT_FIELDS):
         return []
     name = request.get("model")
-    model = await services.models.find(name if isinstance(name, str) else None)
+    model = await services.models.find(name if isinstance(name, str) else None, MessagesBody.default_model_prefixes)
     if not model.takes_images:
         return []
     return await services.preparer.off_loop(lambda: [*_urls_in_messages(request), *_urls_in_prompts(request, model)])
@@ -53,11 +54,19 @@ def _urls_in_prompts(request: Json, model: ServedModel) -> list[str]:
 
 
 def _urls_in_messages(request: Json) -> Iterator[str]:
-    for message in _items(request, "messages"):
-        for part in _items(message, "content"):
-            match part:
-                case {"type": "image_url", "image_url": str(url) | {"url": str(url)}}:
-                    yield url
+    """Find the images in the messages of any protocol, and in its tools' results."""
+    for message in *_items(request, "messages"), *_items(request, "input"):
+        for part in *_items(message, "content"), *_items(message, "output"):
+            yield from filter(None, map(_url_in_part, [part, *_items(part, "content")]))
+
+
+def _url_in_part(part: Any) -> str | None:
+    match part:
+        case {"type": "image_url" | "input_image", "image_url": str(url) | {"url": str(url)}}:
+            return url
+        case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
+            return f"data:{data}"
+    return None
 
 
 def _items(parent: Any, name: str) -> list[Any]:

@@ -17,10 +17,11 @@ OBJECT_WEIGHT = 100  # a message takes about as long to validate and render as t
 _size_class: ContextVar[int] = ContextVar("size_class", default=0)
 
 
-def classify_request(data: bytes) -> None:
+def classify_request(data: bytes, *, at_least: bool = False) -> None:
     """Put the request that the current task handles in a size class, by its JSON. Tasks that it starts inherit that."""
     num_objects = data.count(b"{", 0, CLASS_LIMITS[-1])
-    _size_class.set(bisect_left(CLASS_LIMITS, len(data) + OBJECT_WEIGHT * num_objects))
+    size_class = bisect_left(CLASS_LIMITS, len(data) + OBJECT_WEIGHT * num_objects)
+    _size_class.set(max(size_class, _size_class.get()) if at_least else size_class)
 
 
 def classify_as_slow() -> None:

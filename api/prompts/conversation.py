@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from api.errors import ApiError
 from api.http.json import Json
@@ -60,10 +60,9 @@ class ToolChoice:
 
 @dataclass(frozen=True)
 class Conversation:
-    prompt_field: ClassVar[str] = "messages"
-
     # What the prompt is made of.
     messages: Sequence[Turn]
+    prompt_field: str = "messages"  # that holds them in the request
     tools: Sequence[ToolSpec] = ()
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
     tool_prompt: str | None = None  # is added to the last message
@@ -75,6 +74,7 @@ class Conversation:
 
     # How it is answered.
     truncation: Truncation | None = None
+    drops_old_turns: bool = False  # if it does not fit
     output_format: OutputFormat | None = None
     thinking_budget: int | None = None  # in tokens
     sampling: SamplingOptions = field(default_factory=SamplingOptions)

@@ -16,11 +16,13 @@ def public_names(model_id: str, settings: ApiSettings) -> list[str]:
     return names
 
 
-def choose_model(name: str | None, ids_by_name: Mapping[str, str]) -> str:
+def choose_model(name: str | None, ids_by_name: Mapping[str, str], default_prefixes: tuple[str, ...] = ()) -> str:
     """Return the id of the model that a name stands for. The first in `ids_by_name` is the default."""
     if name and name in ids_by_name:
         return ids_by_name[name]
-    means_default = not name or name in DEFAULT_MODEL_NAMES or name.startswith(("http://", "https://"))
+    means_default = (
+        not name or name in DEFAULT_MODEL_NAMES or name.startswith(("http://", "https://", *default_prefixes))
+    )
     if means_default:
         return next(iter(ids_by_name.values()))
     raise ModelNotFound(ids_by_name)

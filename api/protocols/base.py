@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import ClassVar, Protocol
+from typing import ClassVar
 
 from msgspec import Struct
 
@@ -16,12 +16,21 @@ from api.protocols.known_fields import KNOWN_FIELDS
 from common.generation import Token
 
 
-class Stream(Protocol):
+class Stream(ABC):
     """A fold from a job's log to events. It depends on nothing else, so any API can rebuild any stream."""
 
+    def start(self) -> Iterable[Payload]:
+        return ()
+
+    @abstractmethod
     def push(self, sequence: int, token: Token) -> Iterable[Payload]: ...
 
+    @abstractmethod
     def fail(self, error: ApiError) -> Iterable[Payload]: ...
+
+    def interrupt(self, error: ApiError) -> Iterable[Payload]:
+        """Word an error that ends this reading of the job, but is not in its log."""
+        return self.fail(error)
 
 
 class ReplyFormat(Struct, frozen=True, tag_field="dialect"):
@@ -53,11 +62,17 @@ class Body(Fields, ABC):
     """A request to generate."""
 
     unsupported: ClassVar = KNOWN_FIELDS
+    default_model_prefixes: ClassVar[tuple[str, ...]] = ()  # of further names that mean the first model
 
     model: str | None = None
     """A model or an adapter. Unset, `tgi`, `dummy` and a URL mean the first model"""
     options: Options | None = None
     """Has no effect, so a field in it that would change the answer is refused"""
+
+    @classmethod
+    def claims(cls, given: Json) -> bool:
+        """Say whether a body that is not validated yet is in this protocol, though another has its prompt field."""
+        return False
 
     @abstractmethod
     def wanted_adapter(self) -> str | None:

@@ -24,6 +24,11 @@ class OpenAiError(TypedDict):
     error_type: str
 
 
+class AnthropicError(TypedDict):
+    type: Literal["error"]
+    error: dict[Literal["type", "message"], str]
+
+
 class PrefillToken(TypedDict):
     id: int
     text: str
@@ -134,7 +139,7 @@ class Job(TypedDict):
     created_at: float
     started_at: float | None
     ended_at: float | None
-    result: Result | list[Result] | Completion | ChatCompletion | None
+    result: Result | list[Result] | Completion | ChatCompletion | dict[str, Any] | None
     error: Error | None
     notice: str | None
 

@@ -5,10 +5,12 @@ from typing import Literal
 from msgspec.msgpack import Decoder
 from msgspec.structs import asdict
 
+from api.protocols.anthropic.reply import MessagesReplyFormat
 from api.protocols.base import ReplyFormat
 from api.protocols.openai.base_reply import OpenAiReplyFormat
 from api.protocols.openai.chat_reply import ChatReplyFormat
 from api.protocols.openai.completion_reply import CompletionReplyFormat
+from api.protocols.openai.responses.reply import ResponsesReplyFormat
 from api.protocols.tgi.generate_reply import GenerateReplyFormat
 from api.syntax.calls import NAME, CallSyntax
 from api.syntax.turn import Start, ThinkingSyntax, TurnSyntax
@@ -41,7 +43,14 @@ def _migrated_calls(old: dict[str, str]) -> CallSyntax:
     )
 
 
-_decode = Decoder[ReplyFormat](GenerateReplyFormat | ChatReplyFormat | CompletionReplyFormat | _FirstChatFormat).decode
+_decode = Decoder[ReplyFormat](
+    GenerateReplyFormat
+    | ChatReplyFormat
+    | CompletionReplyFormat
+    | ResponsesReplyFormat
+    | MessagesReplyFormat
+    | _FirstChatFormat
+).decode
 
 
 def decode_reply_format(stored: bytes) -> ReplyFormat:

@@ -30,7 +30,7 @@ Label = Annotated[str, Field(max_length=512)]
 
 class BatchBody(Fields):
     input_file_id: str
-    endpoint: Literal["/v1/chat/completions", "/v1/completions", "/generate"]
+    endpoint: Literal["/v1/chat/completions", "/v1/completions", "/v1/responses", "/generate"]
     completion_window: Annotated[str, Field(pattern="^[1-9][0-9]{0,3}h$")] = "24h"
     """Hours. Lines that have not run by then go to the error file"""
     metadata: Annotated[dict[Label, Label], Field(max_length=16)] | None = None

@@ -8,23 +8,23 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Header, Query, Response
 
-from api.errors import not_found
 from api.http.responses import Connection, DeferredResponse, JsonResponse
 from api.jobs.end_watch import EndWatch
 from api.jobs.idempotency import IdempotencyKey, choose_job_id, digest_body, find_job
 from api.jobs.services import Services
-from api.jobs.streaming import send_stream
+from api.jobs.streaming import stream_stored_job
 from api.jobs.webhook_urls import WebhookUrl, check_webhook
 from api.protocols import schemas
+from api.protocols.anthropic.request import MessagesBody
 from api.protocols.fields import Fields
 from api.protocols.openai.chat_request import ChatBody
 from api.protocols.openai.completion_request import CompletionBody
+from api.protocols.openai.responses.request import ResponsesBody
 from api.protocols.schemas import replies
-from api.protocols.stored import decode_reply_format
 from api.protocols.tgi.generate_request import GenerateBody
 from api.protocols.unions import by_prompt_field
 from api.routes.dependencies import ServicesDep
-from api.routes.route_classes import JsonRoute
+from api.routes.route_classes import JobRoute
 from common.queue.keys import brief
 from common.queue.messages import Lane
 from common.telemetry.tracing import context_of, traceparent_of, tracer
@@ -32,7 +32,7 @@ from common.telemetry.tracing import context_of, traceparent_of, tracer
 MAX_WAIT_S = 3600
 
 log = logging.getLogger(__name__)
-router = APIRouter(route_class=JsonRoute, tags=["Jobs"])
+router = APIRouter(route_class=JobRoute, tags=["Jobs"])
 
 
 class JobOptions(Fields):
@@ -53,7 +53,18 @@ class ChatJob(ChatBody, JobOptions):
     pass
 
 
-JobBody = Annotated[GenerateJob | ChatJob | CompletionJob, by_prompt_field(GenerateJob, ChatJob, CompletionJob)]
+class MessagesJob(MessagesBody, JobOptions):
+    pass
+
+
+class ResponsesJob(ResponsesBody, JobOptions):
+    pass
+
+
+JobBody = Annotated[
+    GenerateJob | ChatJob | CompletionJob | MessagesJob | ResponsesJob,
+    by_prompt_field(GenerateJob, ChatJob, CompletionJob, MessagesJob, ResponsesJob),
+]
 
 
 @router.post("/jobs", status_code=202, responses=replies(schemas.Job, status=202))
@@ -99,19 +110,7 @@ async def get_job(
 @router.get("/jobs/{job_id}/stream", response_class=Response, responses=replies(events=True))
 async def stream_job(job_id: str, services: ServicesDep, last_event_id: Annotated[int, Header(ge=0)] = 0) -> Response:
     """The events of the request's own format, from the start or after `Last-Event-ID`."""
-    state = await services.queue.read_state(job_id)
-    pool = services.queue.pool_of(job_id)
-    stored_format = await pool.read_reply_format(job_id)
-    if stored_format is None:
-        raise not_found("job")
-    reply_format = decode_reply_format(stored_format)
-
-    async def respond(connection: Connection) -> None:
-        async with services.relay.follow(pool, job_id, state) as feed:
-            sending = send_stream(connection, feed, reply_format, {"x-job-id": job_id}, last_event_id)
-            await connection.run_until_disconnect(sending)
-
-    return DeferredResponse(respond)
+    return await stream_stored_job(job_id, services.queue, services.relay, last_event_id)
 
 
 @router.post("/jobs/{job_id}/cancel", responses=replies(schemas.Job))

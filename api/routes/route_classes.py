@@ -85,6 +85,14 @@ class NativeStreamRoute(LoggedRoute):
         request.state.streams_natively = asks_for_stream or request.url.path.endswith("/generate_stream")
 
 
+class JobRoute(JsonRoute):
+    """Takes the header that Anthropic's clients send to mean that `messages` are in their protocol."""
+
+    def note_body(self, request: Request, parsed: Any) -> None:
+        if isinstance(parsed, dict) and (version := request.headers.get("anthropic-version")):
+            parsed.setdefault("anthropic_version", version)
+
+
 class UploadRoute(APIRoute):
     """Limits the size of an uploaded file."""
 

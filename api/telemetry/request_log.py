@@ -82,6 +82,12 @@ class RequestLog:
         self.headers["x-generated-tokens"] = str(num_tokens)
         self._close("succeeded")
 
+    def submitted(self, job_id: str) -> None:
+        """Close the record of a request that goes on as a job."""
+        self._fields["job"] = brief(job_id)
+        self._metrics.count("tgi_request_success")
+        self._close("submitted")
+
     def failed(self, error: ApiError) -> None:
         """Close the record of a request that failed, unless it is closed already."""
         if self._closed:

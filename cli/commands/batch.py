@@ -195,7 +195,9 @@ def _endpoint(source: Path, data: bytes) -> str:
         raise StartupError(f"{source} has no lines")
     if not first.is_unicode:
         raise StartupError(f"{source}: {NOT_UNICODE}")
-    raise StartupError(f"{source} has no request, which is an object with `messages`, `prompt` or `inputs`. {FORMATS}")
+    raise StartupError(
+        f"{source} has no request, which is an object with `messages`, `prompt`, `inputs` or `input`. {FORMATS}"
+    )
 
 
 def _wait_for(server: _Server, batch_id: str) -> Any:

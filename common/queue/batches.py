@@ -21,7 +21,13 @@ from common.queue.keyspace import BYTES_PER_CALL, ITEMS_PER_CALL, Keyspace
 from common.queue.messages import encode
 
 ID_PREFIX = "batch_"
-ENDPOINTS = {"messages": "/v1/chat/completions", "prompt": "/v1/completions", "inputs": "/generate"}  # by prompt field
+# By prompt field.
+ENDPOINTS = {
+    "messages": "/v1/chat/completions",
+    "prompt": "/v1/completions",
+    "inputs": "/generate",
+    "input": "/v1/responses",
+}
 DAMAGE = msgspec.DecodeError, KeyError, ValueError  # what a damaged record raises. It must not hide the others
 
 log = logging.getLogger(__name__)

@@ -1,15 +1,18 @@
 """The API's side of a pool's queue: adding jobs, reading them and ending them."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import AsyncIterable, Iterable, Sequence
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
 from common.generation import GenerationRequest
 from common.queue.affinity import prefix_hashes
+from common.queue.chains import ChainReader, KeptInput, pieces_of
 from common.queue.images import MAX_INLINE_BYTES, JobImages
 from common.queue.keys import Key
+from common.queue.keyspace import BYTES_PER_CALL
 from common.queue.logs import LogReader
 from common.queue.messages import Aborted, Event, Lane, Status, WorkerStatus, decode_worker_status, encode
 from common.queue.requests import encode_requests
@@ -25,6 +28,10 @@ STATE_FIELDS = "status", "worker", "attempts", "lane", "size", "webhook", "bytes
 
 class QueueFull(Exception):
     pass
+
+
+class StoreFull(QueueFull):
+    """It is the limit on bytes that a job would exceed."""
 
 
 class Limits(NamedTuple):
@@ -49,6 +56,7 @@ class NewJob:
     webhook_url: str | None = None
     traceparent: str = ""
     batch_id: str | None = None  # the batch job that it is a line of
+    kept_input: KeptInput | None = None  # for later jobs to go on from. With it, even a direct request is kept
 
 
 class Unserved(NamedTuple):
@@ -83,21 +91,36 @@ class StoredJob(JobState):
     events: list[Event]
 
 
-class JobQueue(LogReader):
+class _Staged(NamedTuple):
+    """What is too large for one call, and has been written beforehand."""
+
+    images_id: str | None = None
+    image_bytes: int = 0
+    input_id: str | None = None
+
+
+class JobQueue(LogReader, ChainReader):
     async def enqueue(self, job: NewJob, limits: Limits) -> None:
         """Add a job, unless it is already there. Raise QueueFull if it would exceed a limit."""
         images = JobImages(job.requests)
-        if images.num_bytes <= MAX_INLINE_BYTES:
-            await self._add(job, limits)
-            return
-        staged_id = await self._stage(images.pieces(), new_work=True)
-        requests = [images.refer_to_pieces(request) for request in job.requests]
-        try:
-            await self._add(replace(job, requests=requests), limits, staged_id, images.num_bytes)
-        finally:
-            await self._discard_staged(staged_id)  # it is still there unless the job was added now
+        kept = job.kept_input.data if job.kept_input else b""
+        async with AsyncExitStack() as stack:
 
-    async def _add(self, job: NewJob, limits: Limits, staged_id: str | None = None, staged_bytes: int = 0) -> None:
+            async def stage(pieces: AsyncIterable[bytes]) -> str:
+                staged_id = await self._stage(pieces, new_work=True)
+                stack.push_async_callback(self._discard_staged, staged_id)  # it is still there unless the job is added
+                return staged_id
+
+            staged = _Staged()
+            if images.num_bytes > MAX_INLINE_BYTES:
+                staged = _Staged(await stage(images.pieces()), images.num_bytes)
+                job = replace(job, requests=[images.refer_to_pieces(request) for request in job.requests])
+            if len(kept) > BYTES_PER_CALL:
+                staged = staged._replace(input_id=await stage(pieces_of(kept)))
+            await self._add(job, limits, staged)
+
+    async def _add(self, job: NewJob, limits: Limits, staged: _Staged) -> None:
+        kept, previous_id = job.kept_input or (b"", None)
         encoded = encode_requests(job.requests)
         try_to_add = partial(
             self._run,
@@ -111,14 +134,18 @@ class JobQueue(LogReader):
             batch_id=job.batch_id,
             is_direct=job.watched,
             scores_prompt=any(request.score_prompt for request in job.requests),
-            request_bytes=encoded.num_bytes + staged_bytes,
+            request_bytes=encoded.num_bytes + staged.image_bytes,
             output_bytes=sum(map(_estimate_output_bytes, job.requests)),
             max_sequences=float(limits.sequences),
             max_bytes=float(limits.bytes),
             sequences=_describe_sequences(job.requests),
             requests=encoded.records,
             shared=encoded.shared,
-            staged_id=staged_id,
+            staged_id=staged.images_id,
+            input=b"" if staged.input_id else kept,
+            input_bytes=len(kept),
+            staged_input_id=staged.input_id,
+            previous_id=previous_id,
             new_work=True,
         )
         outcome = await try_to_add()
@@ -126,6 +153,8 @@ class JobQueue(LogReader):
             outcome = await try_to_add()
         if outcome == b"full":
             raise QueueFull
+        if outcome == b"no space":
+            raise StoreFull
 
     async def read_state(self, job_id: str) -> JobState | None:
         """Read a job without its log. Return None if there is no such job."""

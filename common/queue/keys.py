@@ -20,6 +20,7 @@ class Key(StrEnum):
     JOB = "job:"
     LOG = "log:"
     IMAGES = "images:"
+    INPUT = "input:"
     EVENTS = "events:"
     ENDED = "ended:"
     RECENT = "recent"

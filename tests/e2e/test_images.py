@@ -278,3 +278,30 @@ def test_a_repeated_submission_fetches_nothing(open_api):
         first = open_api.http.post("/jobs", json=body, headers={"idempotency-key": "with an image"})
     again = open_api.http.post("/jobs", json=body, headers={"idempotency-key": "with an image"})
     assert (again.status_code, again.json()["id"]) == (202, first.json()["id"])
+
+
+def test_responses_and_messages_see_a_large_photo_as_chat_does(seeing):
+    api = seeing.api(payload_limit=100_000)
+    url = data_url(PHOTO)
+    media_type, _, data = url.removeprefix("data:").partition(";base64,")
+    fields = {"max_tokens": 5, "temperature": 0}
+
+    def post(path, part, field="messages", **more):
+        response = api.http.post(path, json={field: [{"role": "user", "content": [part]}], **more})
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    in_chat = post("/v1/chat/completions", {"type": "image_url", "image_url": {"url": url}}, **fields)
+    source = {"type": "base64", "media_type": media_type, "data": data}
+    message = post("/v1/messages", {"type": "image", "source": source}, **fields)
+    part = {"type": "input_image", "image_url": url}
+    response = post("/v1/responses", part, "input", max_output_tokens=5, temperature=0)
+    text = in_chat["choices"][0]["message"]["content"]
+    assert message["content"][0]["text"] == response["output"][0]["content"][0]["text"] == text
+    later = post(
+        "/v1/responses/input_tokens",
+        {"type": "input_text", "text": "So?"},
+        "input",
+        previous_response_id=response["id"],
+    )
+    assert later["input_tokens"] > response["usage"]["input_tokens"] == in_chat["usage"]["prompt_tokens"]

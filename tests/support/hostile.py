@@ -1,16 +1,16 @@
 """The costliest requests that fit in the default --payload-limit, by name.
 
-A body is made only on demand, since most have 2 MB. Each asks for few tokens, so one that is accepted ends soon.
+A body is made only on demand, since most have megabytes. Each asks for few tokens, so one that is accepted ends soon.
 """
 
 import json
 from collections.abc import Callable
 from typing import NamedTuple
 
-from api.http.json import MAX_CONTAINERS
+from api.http.json import MAX_CONTAINERS, MAX_VALUES
 from tests.support.http import chat, completion, native
 
-SIZE = 1_950_000
+SIZE = 7_950_000
 MOST_OBJECTS = MAX_CONTAINERS - 10
 HEADERS = {"content-type": "application/json"}
 CHAT = "/v1/chat/completions"
@@ -35,10 +35,10 @@ def prose(size=SIZE):
 
 
 def ones():
-    return [1] * (SIZE // 2)
+    return [1] * (MAX_VALUES - 1000)
 
 
-def keys(value, count=120_000):
+def keys(value, count=480_000):
     return {f"k{number}": value for number in range(count)}
 
 
@@ -53,7 +53,11 @@ def messages(count, role="user"):
 
 
 def call_with(arguments):
-    return {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+    return {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"id": "abcdefghi", "function": {"name": "f", "arguments": arguments}}],
+    }
 
 
 def all_biases(vocab_size):
@@ -88,7 +92,7 @@ def agent_chat():
     round_ = [
         {"role": "user", "content": prose(400)},
         call_with(json.dumps({"field_0": SENTENCE})),
-        {"role": "tool", "content": prose(1800)},
+        {"role": "tool", "content": prose(1800), "tool_call_id": "abcdefghi"},
     ]
     return chat(messages=round_ * 140, tools=tools, max_tokens=1)
 
@@ -99,6 +103,8 @@ WRONG_ITEMS = {
     "invocation-of-ones": Hostile("/invocations", lambda _: chat(messages=ones()), "`messages.0`"),
     "vertex-of-ones": Hostile("/vertex", lambda _: {"instances": [chat(messages=ones())]}, "`instances.0.messages.0`"),
     "instances-of-ones": Hostile("/vertex", lambda _: {"instances": ones()}, "`instances"),
+    "items-of-ones": Hostile("/v1/responses", lambda _: {"input": ones()}, "`input.0`"),
+    "blocks-of-ones": Hostile("/v1/messages", lambda _: chat(ones()), "`messages.0.content.0`"),
     "parts-of-ones": Hostile(CHAT, lambda _: chat(ones()), "`messages.0.content.0`"),
     "calls-of-ones": Hostile(
         "/chat_tokenize", lambda _: chat(messages=[{"role": "a", "tool_calls": ones()}]), "`messages.0.tool_calls.0`"
@@ -114,9 +120,12 @@ WRONG_ITEMS = {
 LARGE_STRUCTURES = {
     "60000-messages": Hostile(CHAT, lambda _: chat(messages=messages(60_000)), "arrays and objects"),
     "empty-arrays": Hostile("/generate", lambda _: native() | {"x": [[]] * (SIZE // 3)}, "arrays and objects"),
+    "many-values": Hostile("/generate", lambda _: native() | {"x": ones() * 3}, "values"),
     "deep-nesting": Hostile("/generate", lambda _: native() | {"x": nested(250, 1)}, "not valid JSON"),
     "most-messages": Hostile(CHAT, lambda _: chat(messages=messages(MOST_OBJECTS))),
     "most-tool-results": Hostile(CHAT, lambda _: chat(messages=messages(MOST_OBJECTS, "tool"))),
+    "most-items": Hostile("/v1/responses", lambda _: {"input": messages(MOST_OBJECTS), "max_output_tokens": 1}),
+    "most-blocks": Hostile("/v1/messages", lambda _: chat([{"type": "text", "text": ""}] * MOST_OBJECTS)),
     "most-parts": Hostile(CHAT, lambda _: chat([{"type": "text", "text": ""}] * MOST_OBJECTS)),
     "arrays-in-arguments": Hostile(
         CHAT, lambda _: chat(messages=[call_with("[" + "[]," * 600 + "1]")] * 1000), "arrays and objects"
@@ -126,11 +135,11 @@ LARGE_STRUCTURES = {
     ),
     "deep-variables": Hostile(CHAT, lambda _: chat(chat_template_kwargs={"x": nested(190, ones())})),
     "unknown-fields": Hostile(CHAT, lambda _: chat() | keys(1.0)),
-    "huge-numbers": Hostile(COMPLETIONS, lambda _: completion([10**4000] * 480), "outside the model's vocabulary"),
+    "huge-numbers": Hostile(COMPLETIONS, lambda _: completion([10**4000] * 1900), "outside the model's vocabulary"),
     "million-token-ids": Hostile(COMPLETIONS, lambda _: completion(ones()), "maximum context length"),
     "million-allowed-ids": Hostile(COMPLETIONS, lambda _: completion(allowed_token_ids=ones())),
     "all-biases": Hostile(COMPLETIONS, lambda size: completion(logit_bias=all_biases(size))),
-    "long-instances": Hostile("/vertex", lambda _: {"instances": [native(prose(30_000), truncate=8)] * 64}),
+    "long-instances": Hostile("/vertex", lambda _: {"instances": [native(prose(SIZE // 66), truncate=8)] * 64}),
 }
 LONG_TEXTS = {
     "long-message": Hostile(CHAT, lambda _: chat(prose()), "or more"),

@@ -1,1 +1,1 @@
-"""OpenAI's completions and chat completions. It imports the shared modules of `protocols`, and no other protocol."""
+"""OpenAI's completions, chat and responses. It imports the shared modules of `protocols`, and no other protocol."""

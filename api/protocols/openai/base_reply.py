@@ -8,9 +8,9 @@ from api.http.json import Json
 from api.http.openai_errors import openai_body, openai_status
 from api.http.responses import Payload
 from api.outputs.holdback import HoldBack
-from api.protocols.base import ReplyFormat
+from api.protocols.base import ReplyFormat, Stream
 from common import VERSION
-from common.generation import Finish, FinishReason, Token
+from common.generation import Finish, Token
 
 DONE = "[DONE]"
 
@@ -87,7 +87,7 @@ class OpenAiReplyFormat(ReplyFormat, frozen=True, kw_only=True):
         return {}
 
 
-class OpenAiStream:
+class OpenAiStream(Stream):
     """Gives a chunk for each token, also while its text is held back."""
 
     def __init__(self, reply_format: OpenAiReplyFormat, job_id: str) -> None:
@@ -121,6 +121,4 @@ class OpenAiStream:
 def finish_reason(finish: Finish | None) -> str | None:
     if finish is None:
         return None
-    if finish.reason is FinishReason.LENGTH and finish.stop is None:
-        return "length"
-    return "stop"
+    return "length" if finish.is_cut_short else "stop"

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 
-from msgspec import Raw
-
-from api.http.json import Json, to_json
+from api.http.json import Json
 from api.outputs.parser import Kind
 from api.outputs.turn import TurnEvent, TurnReader
 from api.protocols.openai.base_reply import ChoiceWriter, OpenAiReplyFormat, finish_reason
+from api.protocols.openai.logprobs import with_alternatives
 from api.syntax.turn import TurnSyntax
-from common.generation import Alternative, Finish, FinishReason, Token
+from common.generation import Finish, Token
 
 
 class ChatReplyFormat(OpenAiReplyFormat, frozen=True, tag="chat_turn"):
@@ -63,7 +62,7 @@ class ChatWriter:
         }
 
     def _finish_reason(self, finish: Finish | None) -> str | None:
-        if self._reader.num_calls and finish and finish.reason is FinishReason.EOS:
+        if self._reader.num_calls and finish and not finish.is_cut_short:
             return "tool_calls"
         return finish_reason(finish)
 
@@ -87,14 +86,4 @@ def _calls(events: Sequence[TurnEvent], num_earlier_calls: int) -> dict[int, Jso
 
 def _logprobs(events: Sequence[TurnEvent]) -> Json:
     tokens = [token for event in events if event.kind is Kind.TEXT for token in event.tokens]
-    return {"content": [_with_alternatives(token) for token in tokens]}
-
-
-def _with_alternatives(token: Token) -> Raw:
-    """Encode a token's entry at once. A long reply's would be a million objects, whose collection pauses the API."""
-    alternatives = [_logprob(alternative) for alternative in token.alternatives]
-    return Raw(to_json(_logprob(token) | {"top_logprobs": alternatives}))
-
-
-def _logprob(token: Token | Alternative) -> Json:
-    return {"token": token.text, "logprob": token.logprob, "bytes": list(token.raw or token.text.encode())}
+    return {"content": [with_alternatives(token) for token in tokens]}

@@ -7,17 +7,18 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, model_validator
 
 from api.errors import invalid
-from api.http.json import MAX_CONTAINERS, Json, has_too_many_containers
+from api.http.json import Json
 from api.prompts.conversation import Call, Conversation, Image, ToolChoice, ToolMode, ToolSpec, Turn
 from api.prompts.ending import Ending
 from api.prompts.inputs import EncodedInput
 from api.prompts.served_model import ServedModel
+from api.protocols.arguments import limit_arguments
 from api.protocols.fields import Count, Fields
 from api.protocols.openai.base_request import OpenAiBody
 from api.protocols.openai.chat_reply import ChatReplyFormat
+from api.protocols.sampled_body import MAX_TOOLS, ConversationBody, ToolName
 from api.protocols.sampling import check_num_alternatives
 
-MAX_TOOLS = 128
 TOOL_MODES = {"none": ToolMode.NONE, "auto": ToolMode.AUTO, "required": ToolMode.REQUIRED}
 
 
@@ -83,9 +84,8 @@ def _as_mode_and_tools(choice: Any) -> Any:
 
 
 def _limit_arguments(messages: Any) -> Any:
-    """Refuse calls whose arguments hold too much JSON. They are strings, so the body's own limit missed that."""
-    if isinstance(messages, list) and has_too_many_containers([text.encode() for text in _arguments_in(messages)]):
-        raise ValueError(f"has more than {MAX_CONTAINERS} arrays and objects in the `arguments` of its calls")
+    if isinstance(messages, list):
+        limit_arguments(_arguments_in(messages))
     return messages
 
 
@@ -141,7 +141,7 @@ class Message(Fields):
 
 
 class Function(Fields):
-    name: Annotated[str, Field(pattern=r"^[\w.:/ -]{1,128}$")]
+    name: ToolName
     description: str | None = None
     parameters: Json = Field(
         default={"type": "object", "properties": {}}, validation_alias=AliasChoices("parameters", "arguments")
@@ -169,7 +169,7 @@ class AllowedTools(Fields):
         return ToolChoice(TOOL_MODES[self.mode], names, parallel=parallel and not self.is_single)
 
 
-class ChatBody(OpenAiBody):
+class ChatBody(OpenAiBody, ConversationBody):
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Name a river."}], "max_tokens": 20}]}
     )
@@ -187,8 +187,6 @@ class ChatBody(OpenAiBody):
     """Is added to the last message"""
     documents: list[Json] = Field(default_factory=list)
     """For a template that takes them, each usually with a `title` and a `text`"""
-    chat_template_kwargs: Json = Field(default_factory=dict)
-    """Variables for the template, such as `enable_thinking`"""
     reasoning_effort: str | None = None
     """`none`, `minimal`, `low`, `medium`, `high`, `xhigh` or `max`. The template gets the nearest that it knows"""
     thinking_token_budget: Annotated[int, Field(ge=-1, lt=2**32)] = -1
@@ -210,12 +208,11 @@ class ChatBody(OpenAiBody):
             output_format=self.output_format(),
             thinking_budget=None if self.thinking_token_budget < 0 else self.thinking_token_budget,
             sampling=self._sampling(
-                model, uses_model_defaults=True, logprobs=self.logprobs, num_alternatives=num_alternatives
+                model, self.max_tokens, num_choices=self.n, logprobs=self.logprobs, num_alternatives=num_alternatives
             ),
         )
 
     def translate_prompt(self) -> Conversation:
-        """Translate only what the prompt is made of, which is all that tokenizing needs."""
         messages = [message.translate() for message in self.messages]
         return Conversation(
             messages=messages,

@@ -57,6 +57,8 @@ class CompletionBody(OpenAiBody):
         check_num_alternatives(num_alternatives, model, "logprobs")
         sampling = self._sampling(
             model,
+            self.max_tokens,
+            num_choices=self.n,
             uses_model_defaults=model.is_encoder_decoder,
             logprobs=wants_logprobs,
             num_alternatives=num_alternatives,

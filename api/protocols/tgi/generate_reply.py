@@ -6,7 +6,7 @@ from statistics import fmean
 from api.errors import ApiError
 from api.http.json import Json
 from api.http.responses import Payload
-from api.protocols.base import ReplyFormat
+from api.protocols.base import ReplyFormat, Stream
 from common.generation import Alternative, Token
 
 
@@ -54,7 +54,7 @@ class GenerateReplyFormat(ReplyFormat, frozen=True, tag="native"):
         return details
 
 
-class GenerateStream:
+class GenerateStream(Stream):
     def __init__(self, reply_format: GenerateReplyFormat) -> None:
         self._reply_format = reply_format
         self._pieces = [reply_format.prefix]

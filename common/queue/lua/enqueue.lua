@@ -1,9 +1,10 @@
 -- Adds a job, and a stream entry for each of its sequences.
--- Returns 'added', 'full' (the lane or the store), or 'again' if another call may make enough space.
+-- Returns 'added', 'full' (the lane), 'no space' (in the store), or 'again' if another call may make enough space.
 -- Arguments: job_id, lane, reply_format, ttl_s, webhook_url (or ''), traceparent, batch_id (or nil), is_direct,
 --   scores_prompt, request_bytes, output_bytes (an estimate), max_sequences, max_bytes,
 --   sequences (each with its prompt_length and prefix_hashes), requests (one for each sequence), shared (or ''),
---   staged_id (optional): a staged list that has the pieces of its images.
+--   staged_id (optional): a staged list that has the pieces of its images,
+--   input_bytes: of the input that it keeps, which is `input` or the list staged_input_id, previous_id (or nil).
 
 local JOB_BYTES = 1024 -- of a job's keys and fields
 local SEQUENCE_BYTES = 128 -- of each sequence's fields
@@ -16,8 +17,9 @@ local job = KEY.JOB .. job_id
 local queue = KEY.QUEUE .. args.lane
 local num_sequences = #args.sequences
 local lasting_bytes = JOB_BYTES + SEQUENCE_BYTES * num_sequences + #args.reply_format + #args.webhook_url
+  + args.input_bytes
 local reserved_bytes = lasting_bytes + args.request_bytes + args.output_bytes
-local account = args.is_direct and DIRECT or STORED
+local account = args.is_direct and args.input_bytes == 0 and DIRECT or STORED
 
 local function lane_is_full()
   local limit = args.max_sequences
@@ -33,7 +35,7 @@ local function store_has_space()
   if used_bytes(account) == 0 then -- as with an empty lane
     return true
   end
-  if args.is_direct and used_bytes(DIRECT) + reserved_bytes <= DIRECT_SHARE * args.max_bytes then
+  if account == DIRECT and used_bytes(DIRECT) + reserved_bytes <= DIRECT_SHARE * args.max_bytes then
     return true
   end
   return used_bytes(STORED) + used_bytes(DIRECT) + reserved_bytes <= args.max_bytes
@@ -67,11 +69,22 @@ local function hinted_worker(prefix_hashes)
   return nil
 end
 
-local function add_job()
-  if args.staged_id then -- first, since it fails if Redis has lost the list
-    redis.call('RENAME', KEY.STAGED .. args.staged_id, KEY.IMAGES .. job_id)
-    redis.call('PERSIST', KEY.IMAGES .. job_id)
+-- Gives the job its images and its kept input. It comes first, since it fails if Redis has lost a staged list.
+local function add_lists()
+  local staged_ids = { [KEY.IMAGES] = args.staged_id, [KEY.INPUT] = args.staged_input_id }
+  for _, staged_id in pairs(staged_ids) do
+    redis.call('RENAME', KEY.STAGED .. staged_id, KEY.STAGED .. staged_id) -- changes nothing, unless it fails
   end
+  for list, staged_id in pairs(staged_ids) do
+    redis.call('RENAME', KEY.STAGED .. staged_id, list .. job_id)
+    redis.call('PERSIST', list .. job_id)
+  end
+  if args.input ~= '' then
+    redis.call('RPUSH', KEY.INPUT .. job_id, args.input)
+  end
+end
+
+local function add_job()
   redis.call('HSET', job,
     'status', 'queued',
     'lane', args.lane,
@@ -87,9 +100,14 @@ local function add_job()
   charge(job_id, reserved_bytes, account)
   if args.is_direct then
     redis.call('HSET', job, 'watched_until', NOW_MS + WATCH_MS)
+  end
+  if account == DIRECT then
     redis.call('ZADD', DIRECT.expiries, NOW_MS + 1000 * args.ttl_s, job_id)
   else
     redis.call('ZREM', STORED.expiries, job_id) -- an idempotency key may bring back the id of a job that has expired
+  end
+  if args.previous_id then
+    redis.call('HSET', job, 'previous', args.previous_id)
   end
   if args.shared ~= '' then
     redis.call('HSET', job, 'shared', args.shared)
@@ -126,9 +144,10 @@ if not store_has_space() then
   num_freed = num_freed + make_space()
 end
 if not store_has_space() then
-  return num_freed > 0 and 'again' or 'full'
+  return num_freed > 0 and 'again' or 'no space'
 end
 
+add_lists()
 add_job()
 for number, sequence in ipairs(args.sequences) do
   add_sequence(number - 1, sequence, args.requests[number])

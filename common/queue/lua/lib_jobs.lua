@@ -6,6 +6,7 @@ local SERVED_MS = 5000 -- for which an API's word that it serves a pool holds
 local MIN_SERVED_WAIT_S = 86400
 local MAX_WAIT_S = 100 * 365 * 86400 -- so that a deadline is a date, whatever --job-ttl is
 local DEADLINES_PER_CALL = 500 -- of each lane of a pool that has no worker
+local MAX_LINKS = 500 -- of a chain, in one call
 local MAX_PUBLISHED_BYTES = 65536 -- Redis drops a subscriber, with all its streams, when a few large messages wait for it
 
 -- Returns the job id and the sequence index that a stream entry stands for.
@@ -34,7 +35,7 @@ end
 
 -- Deletes a job that has ended.
 local function erase_job(job_id)
-  redis.call('UNLINK', KEY.JOB .. job_id, KEY.LOG .. job_id, KEY.IMAGES .. job_id)
+  redis.call('UNLINK', KEY.JOB .. job_id, KEY.LOG .. job_id, KEY.IMAGES .. job_id, KEY.INPUT .. job_id)
   redis.call('SREM', KEY.WEBHOOKS, job_id)
   charge(job_id, 0, account_of(job_id))
 end
@@ -57,6 +58,26 @@ local function close_sequence(job_id, index)
   end
 end
 
+-- Keeps a job that has ended for at least this long from now.
+local function keep_job(job_id, ttl_s)
+  if redis.call('EXPIRE', KEY.JOB .. job_id, ttl_s, 'GT') == 1 then
+    redis.call('EXPIRE', KEY.LOG .. job_id, ttl_s)
+    redis.call('EXPIRE', KEY.INPUT .. job_id, ttl_s)
+    redis.call('ZADD', STORED.expiries, NOW_MS + 1000 * ttl_s, job_id)
+  end
+end
+
+-- Keeps the jobs that one goes on from for as long as itself.
+local function keep_chain(job_id, ttl_s)
+  for _ = 1, MAX_LINKS do
+    job_id = redis.call('HGET', KEY.JOB .. job_id, 'previous')
+    if not job_id then
+      return
+    end
+    keep_job(job_id, ttl_s)
+  end
+end
+
 -- Gives a job its final status, starts its time to live, and notes any webhook as owed.
 local function end_job(job_id, status)
   local job = KEY.JOB .. job_id
@@ -66,6 +87,8 @@ local function end_job(job_id, status)
   redis.call('UNLINK', KEY.IMAGES .. job_id)
   redis.call('EXPIRE', job, ttl_s)
   redis.call('EXPIRE', KEY.LOG .. job_id, ttl_s)
+  redis.call('EXPIRE', KEY.INPUT .. job_id, ttl_s)
+  keep_chain(job_id, ttl_s)
   redis.call('PUBLISH', KEY.ENDED .. job_id, '')
   local account = account_of(job_id)
   charge(job_id, tonumber(bytes), account)

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from api.http.json import MAX_CONTAINERS, BadJson, has_too_many_containers, parse_json
+from api.http.json import MAX_CONTAINERS, MAX_VALUES, BadJson, check_structure, parse_json
 
 TRICKY_STRINGS = ["[{" * MAX_CONTAINERS, '"[', "\\", '\\"{', "\\\\", "é["]
 
@@ -22,12 +22,20 @@ def test_one_container_too_many_is_refused():
 
 def test_an_unclosed_string_hides_nothing_in_the_next_document():
     half = b"[" * (MAX_CONTAINERS // 2)
-    assert not has_too_many_containers([half, b'"[', half])
-    assert has_too_many_containers([half, b'["', half])
+    check_structure([half, b'"[', half])
+    with pytest.raises(BadJson, match="arrays and objects"):
+        check_structure([half, b'["', half])
 
 
 @pytest.mark.parametrize("slice_bytes", [1, 2, 3, 5])
 def test_an_escape_may_span_two_slices(monkeypatch, slice_bytes):
     monkeypatch.setattr("api.http.json.SLICE_BYTES", slice_bytes)
-    assert not has_too_many_containers([json.dumps(document(MAX_CONTAINERS)).encode()])
-    assert has_too_many_containers([json.dumps(document(MAX_CONTAINERS + 1)).encode()])
+    check_structure([json.dumps(document(MAX_CONTAINERS)).encode()])
+    with pytest.raises(BadJson, match="arrays and objects"):
+        check_structure([json.dumps(document(MAX_CONTAINERS + 1)).encode()])
+
+
+def test_values_are_limited_but_not_commas_in_strings():
+    assert len(parse_json(json.dumps(["," * 2 * MAX_VALUES]).encode())) == 1
+    with pytest.raises(BadJson, match=f"more than {MAX_VALUES} values"):
+        parse_json(json.dumps([0] * (MAX_VALUES + 2)).encode())

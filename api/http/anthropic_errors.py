@@ -1,0 +1,29 @@
+"""Errors as Anthropic's API gives them, which is how its routes answer."""
+
+from api.errors import ApiError, ContextExceeded
+from api.http.json import Json
+
+PATH_PREFIX = "/v1/messages"
+OVERLOADED = 529
+STATUSES = {422: 400, 424: 500, 429: OVERLOADED, 503: OVERLOADED}  # where they differ from TGI's
+TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    OVERLOADED: "overloaded_error",
+}
+
+
+def anthropic_status(error: ApiError) -> int:
+    return STATUSES.get(error.status, error.status)
+
+
+def anthropic_body(error: ApiError) -> Json:
+    message = error.message
+    if isinstance(error, ContextExceeded):  # Claude Code reads both numbers from these words, and then compacts
+        num_tokens, _, _ = error.given.partition(" ")
+        message = f"prompt is too long: {num_tokens} tokens > {error.max_input_tokens} maximum"
+    type_ = TYPES.get(anthropic_status(error), "invalid_request_error")
+    return {"type": "error", "error": {"type": type_, "message": message}}

@@ -100,7 +100,7 @@ def test_other_routes_give_a_real_status_even_for_streams(api, path, body, named
         (b'{"inputs": "a", "parameters": {"temperature": 1e999}}', JSON, 422, "temperature"),
         (b"[]", JSON, 422, "the body"),
         (b"null", JSON, 422, "the body"),
-        (b" " * 2_000_001, JSON, 413, "length limit exceeded"),
+        (b" " * 8_000_001, JSON, 413, "length limit exceeded"),
         (b'{"inputs": "![](data:image/png;base64,%s)"}' % (b"A" * 8_000_000), JSON, 413, "--payload-limit"),
         (b'{"inputs": "a"}', {"content-type": "text/plain"}, 415, "Content-Type"),
     ],

@@ -22,7 +22,8 @@ from tests.support.vision import data_url, drawing, file_of, save_seeing
 
 RED = file_of(drawing())
 LIMITS = {"max_image_fetch_size": 300_000, "max_image_pixels": 10**6, "image_fetch_timeout": 2, "max_images": 3}
-LIMITS |= {"max_pixels_per_image": 2 * 10**6}
+LESS_THAN_A_PHOTO = {"payload_limit": 2_000_000}
+LIMITS |= {"max_pixels_per_image": 2 * 10**6} | LESS_THAN_A_PHOTO
 PHOTO = file_of(Image.frombytes("RGB", (2000, 1500), random.Random(0).randbytes(9_000_000)), "JPEG", quality=95)
 
 
@@ -41,13 +42,13 @@ def open_api(seeing):
 
 @pytest.fixture(scope="module")
 def default_api(seeing):
-    return seeing.api()
+    return seeing.api(**LESS_THAN_A_PHOTO)
 
 
 @pytest.fixture(scope="module")
 def mixed_api(seeing, tiny):
     """It also serves a text model, so no other API here, with other limits, works on its batches."""
-    return seeing.api(model_id=f"{seeing.settings['model_id']},{tiny}")
+    return seeing.api(model_id=f"{seeing.settings['model_id']},{tiny}", **LESS_THAN_A_PHOTO)
 
 
 @pytest.fixture(scope="module")

@@ -136,7 +136,7 @@ def test_a_prefill_is_continued_and_a_format_goes_on_from_it(api, client):
     formatted = client.messages.create(
         **ASK | {"messages": messages}, output_config={"format": {"type": "json_schema", "schema": schema}}
     )
-    assert formatted.content[0].text == 'Oslo"}'
+    assert json.loads(messages[-1]["content"] + formatted.content[0].text) == {"city": "Oslo"}
 
 
 def test_documents_and_errors_of_tools_are_shown_as_text(client):

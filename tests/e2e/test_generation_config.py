@@ -63,15 +63,17 @@ def test_a_silent_chat_gets_the_models_defaults(served):
 def test_a_chat_overrides_the_defaults_but_not_what_is_forbidden(served):
     _, api, folder, _, prompt = served
     off = {"repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
-    first, _end = generated(folder, prompt, min_length=0, **off)
-    logits = oracle(folder)(torch.tensor([prompt])).logits[0, -1]
-    expected = pytest.approx([logits.log_softmax(0)[first].item()], abs=1e-4)
+    first, end = generated(folder, prompt, min_length=0, **off)
+    logits = oracle(folder)(torch.tensor([[*prompt, first]])).logits[0, -2:]
+    expected = logits.log_softmax(1)[[0, 1], [first, end]].tolist()
 
     reply = api.http.post("/v1/chat/completions", json=silent(**GREEDY, **off, min_tokens=0, logprobs=True)).json()
-    assert [token["logprob"] for token in reply["choices"][0]["logprobs"]["content"]] == expected
+    assert [token["logprob"] for token in reply["choices"][0]["logprobs"]["content"]] == pytest.approx(
+        expected[:1], abs=1e-4
+    )
     assert reply["usage"]["completion_tokens"] == 2
     reply = api.http.post("/v1/completions", json=completion(prompt, **GREEDY, logprobs=0)).json()
-    assert reply["choices"][0]["logprobs"]["token_logprobs"] == expected
+    assert reply["choices"][0]["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_forbidden_token_is_never_written(served):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from api.outputs.buffer import Buffer
 from api.outputs.values import ValueReader, in_json_string, may_start, typed_json
 from api.syntax.calls import CallSyntax, PairSyntax, before_slot, shared_start
-from api.syntax.turn import ParameterTypes
+from api.syntax.turn import OTHER_KEYS, ParameterTypes
 
 ANY_TYPE = ("string", "number", "boolean", "null", "array", "object")
 
@@ -57,7 +57,7 @@ class PairsReader:
         if not found:
             return ""
         self._buffer.take(len(key))
-        self._types = self._types_by_key.get(key, ANY_TYPE)
+        self._types = self._types_by_key.get(key) or self._types_by_key.get(OTHER_KEYS, ANY_TYPE)
         self._state = self._before_value
         comma = "" if self._is_first else ", "
         self._is_first = False

@@ -12,6 +12,7 @@ WORDS = {"True": "true", "False": "false", "None": "null"}
 WORD = re.compile(r"[\w.+-]+")
 ESCAPE = re.compile(r"\\(?:x([0-9a-fA-F]{2})|U(000[0-9a-fA-F]{5}|0010[0-9a-fA-F]{4})|([^xU]))")
 JSON_ESCAPES = '"\\/bfnrtu'
+PIECE_CHARACTERS = 1024  # a buffer copies its text whenever some is taken, so it is given little at a time
 UNESCAPED_RUNS = {JSON: re.compile(r'[^"\\]+'), PYTHON: re.compile(r"[^'\\]+")}
 
 
@@ -148,9 +149,13 @@ def _as_json_escape(escape: re.Match[str]) -> str:
 def typed_json(text: str, types: tuple[str, ...]) -> str:
     """Write a text as the value that it spells, if that has one of these JSON types, and else as a string."""
     buffer = Buffer()
-    buffer.text = text
-    buffer.has_ended = True
-    rewritten = ValueReader(buffer, PYTHON).read()
+    reader = ValueReader(buffer, PYTHON)
+    pieces = []
+    for start in range(0, len(text), PIECE_CHARACTERS):
+        buffer.text += text[start : start + PIECE_CHARACTERS]
+        buffer.has_ended = start + PIECE_CHARACTERS >= len(text)
+        pieces.append(reader.read())
+    rewritten = "".join(pieces)
     if not buffer.text:
         with suppress(BadJson):
             if _is_one_of(parse_json(rewritten.encode()), types):

@@ -47,7 +47,7 @@ class JsonFormat:
         places: dict[str, int] = {}
         for key in re.findall(r'"([^"]*)"\s*:', begun):
             places.setdefault(key, len(places))
-        for node in list(_nodes(schema)):
+        for node in list(subschemas(schema)):
             if isinstance(node.get("properties"), dict):
                 in_order = sorted(node["properties"].items(), key=lambda pair: places.get(pair[0], len(places)))
                 node["properties"] = dict(in_order)
@@ -94,7 +94,7 @@ def regex_rule(pattern: str) -> str:
 
 def json_rule(schema: Json, options: Json = JSON_OPTIONS) -> str:
     schema = json.loads(json.dumps(schema))  # a copy
-    nodes = list(_nodes(schema))
+    nodes = list(subschemas(schema))
     # Where one object's properties are spread over several nodes, no node knows them all.
     has_spread_properties = any(map(_spreads_properties, nodes))
     for node in nodes:
@@ -120,18 +120,18 @@ def check_size(grammar: str, field: str) -> None:
         raise invalid(f"`{field}` has more than {MAX_GRAMMAR_BYTES} bytes or {MAX_GRAMMAR_OBJECTS} objects")
 
 
-def _nodes(schema: Any) -> Iterator[Json]:
+def subschemas(schema: Any) -> Iterator[Json]:
     """Yield a schema and all those within it."""
     if isinstance(schema, list):
         for part in schema:
-            yield from _nodes(part)
+            yield from subschemas(part)
     elif isinstance(schema, dict):
         yield schema
         for key, part in schema.items():
             if key in KEYS_OF_NAMED_SCHEMAS and isinstance(part, dict):
-                yield from _nodes(list(part.values()))
+                yield from subschemas(list(part.values()))
             elif key in KEYS_OF_SCHEMAS:
-                yield from _nodes(part)
+                yield from subschemas(part)
 
 
 def _spreads_properties(node: Json) -> bool:

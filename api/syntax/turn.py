@@ -7,6 +7,7 @@ from msgspec import Struct
 from api.syntax.calls import CallSyntax
 
 ParameterTypes = dict[str, tuple[str, ...]]  # the JSON types that each of a tool's parameters may have
+OTHER_KEYS = ""  # stands in `ParameterTypes` for the parameters that are not listed
 
 
 class ThinkingSyntax(Struct, frozen=True):

@@ -11,11 +11,11 @@ from typing import Any
 
 from api.http.json import Json
 from api.prompts.constraints.lark import ANYTHING, Lark, Terminal, regex, string
-from api.prompts.constraints.strings import python_string, raw_text
+from api.prompts.constraints.strings import MAX_MIN_LENGTH, python_string, raw_text
 from api.prompts.grammars import json_rule
-from api.prompts.json_schemas import CONFLICT, Schema, count_of, properties_of, required_of
+from api.prompts.json_schemas import CLOSED_PART, CONFLICT, Schema, count_of, properties_of, required_of
 from api.syntax.calls import JSON, PYTHON, CallSyntax, PairSyntax
-from api.syntax.turn import ParameterTypes
+from api.syntax.turn import OTHER_KEYS, ParameterTypes
 from api.syntax.writing import write_value
 
 MAX_TRACKED_KEYS = 64  # the bits in a rule's parameter. Any further optional key could come twice
@@ -28,7 +28,9 @@ LIMITS["integer"] = LIMITS["number"]
 LEFT_TO_LLGUIDANCE = CONFLICT, "prefixItems", "patternProperties"
 LEFT_IF_STRICT = "minProperties", "maxProperties"  # else they are not worth a fixed order
 WORDS = {"true": "True", "false": "False", "null": "None"}  # with Python's, which some templates write among JSON
-BARE_KEY = regex(r"[\w$@][\w$@ ./-]*")
+BARE_KEY = regex(r"[\w\p{L}$@*][\w\p{L}$@* ./-]*")
+NUMBER_START = regex(r"[-\d]")
+VALUE_STARTS = {"array": string("["), "object": string("{"), "number": NUMBER_START, "integer": NUMBER_START}
 JSON_KEY = regex(r'"([^"\\\x00-\x1f]|\\["\\/bfnrt])*"')
 PYTHON_KEY = regex(r"'[^'\\]*'")
 COMMA = regex(", ?")
@@ -72,14 +74,16 @@ class ArgumentRules:
     def parameter_types(self) -> ParameterTypes:
         types: dict[str, dict[str, None]] = {}
         for node in self._objects():
-            for key, schema in properties_of(node).items():
+            for key, schema in {OTHER_KEYS: _other_properties(node), **properties_of(node)}.items():
                 for alternative in self._schema.alternatives(schema):
                     types.setdefault(key, {})[alternative["type"]] = None
         return {key: tuple(names) for key, names in types.items()}
 
     def _objects(self) -> list[Json]:
         alternatives = self._schema.alternatives(self._schema.root)
-        return [node for node in alternatives if node["type"] == "object"] or [{"type": "object"}]
+        objects = [node for node in alternatives if node["type"] == "object"] or [{"type": "object"}]
+        # Only here does an empty `properties` mean no keys. Further in, it is how many tools ask for any object.
+        return [{"additionalProperties": False} | node if node.get("properties") == {} else node for node in objects]
 
     def _arguments(self, node: Json) -> str:
         pairs = self._syntax.pairs
@@ -92,6 +96,7 @@ class ArgumentRules:
         return members
 
     def _value(self, schema: Any) -> str:
+        schema = self._schema.target(schema)
         if id(schema) not in self._names:
             self._names[id(schema)] = f"{self._name}_{len(self._nodes)}"
             self._nodes.append(schema)
@@ -101,8 +106,7 @@ class ArgumentRules:
         if "enum" in node:
             return self._lark.either(map(self._constant, node["enum"]))
         if self._keyword_beyond_these_rules(node) and not self._has_bare_keys:
-            definitions = {key: self._schema.root[key] for key in ("$defs", "definitions") if key in self._schema.root}
-            return self._json(definitions | node)
+            return self._json(self._schema.standalone(node))
         self._refuse_if_strict(node)
         match node["type"]:
             case "object":
@@ -151,12 +155,12 @@ class ArgumentRules:
             return self._json(node)
         if quote == PYTHON:
             return lark.rule(python_string(node, lark))
-        return lark.rule(f"{lark.literal(quote)} {lark.until(quote, raw_text(node, lark))}")
+        return lark.rule(f"{lark.literal(quote)} {lark.until(quote, self._raw_text(node))}")
 
     def _array(self, node: Json) -> str:
         limits = self._limits(node)
         least, most = count_of(limits, "minItems") or 0, count_of(limits, "maxItems")
-        if most == 0:
+        if most == 0 or node.get("items") is False:
             return '"[" "]"'
         item = self._value(node.get("items"))
         more = f"({COMMA} {item}){{{max(least - 1, 0)},{most - 1 if most else ''}}}" if most != 1 else ""
@@ -176,9 +180,10 @@ class ArgumentRules:
         self, node: Json, pair: Pair, separator: str, spell: Callable[[str], list[str]], any_key: Terminal
     ) -> str:
         """Write an object's pairs in any order. The rule's parameter has a bit for each key that has come."""
+        if self._enforcement is Enforcement.STRICT and CLOSED_PART in node:
+            raise CannotEnforce("additionalProperties")
         required = list(dict.fromkeys(required_of(node)))
-        # As for a format, keys are not made up beside listed ones unless the schema asks for them.
-        others = node.get("additionalProperties", not isinstance(node.get("properties"), dict))
+        others = _other_properties(node)
         properties = {key: schema for key, schema in properties_of(node).items() if schema is not False}
         schemas = {key: properties.get(key, others or True) for key in (*required, *properties)}
         pairs = [self._lark.rule(pair(list(map(string, spell(key))), schema)) for key, schema in schemas.items()]
@@ -229,10 +234,33 @@ class ArgumentRules:
         if pairs.before_text is None:
             return [], [self._value(schema)]
         alternatives = self._schema.alternatives(schema) or self._schema.alternatives(True)
-        texts = [raw_text(self._limits(node), self._lark) for node in alternatives if node["type"] == "string"]
+        texts = [self._raw_text(node) for node in alternatives if node["type"] == "string"]
+        others = [node for node in alternatives if node["type"] != "string"]
+        if pairs.hides_types and self._enforcement is Enforcement.STRICT:
+            texts = [self._unlike(text, others) for text in texts]
         if ANYTHING in texts and pairs.hides_types:
             return [ANYTHING], []  # which covers the others
-        return texts, [self._lark.rule(self._alternative(node)) for node in alternatives if node["type"] != "string"]
+        return texts, [self._lark.rule(self._alternative(node)) for node in others]
+
+    def _raw_text(self, node: Json) -> Terminal:
+        self._refuse_if_strict(node)
+        limits = self._limits(node)
+        if (count_of(limits, "minLength") or 0) > MAX_MIN_LENGTH:
+            raise CannotEnforce("minLength")
+        return raw_text(limits, self._lark)
+
+    def _unlike(self, text: Terminal, others: list[Json]) -> Terminal:
+        """Keep a string from starting like a value that has limits. It could be parsed as one, and break them."""
+        limited = [node for node in others if node.keys() != {"type"} and node["type"] in VALUE_STARTS]
+        if not limited:
+            return text
+        starts = " | ".join(VALUE_STARTS[node["type"]] for node in limited)
+        return self._lark.terminal(f"{text} & ~(({starts}) {ANYTHING})")
+
+
+def _other_properties(node: Json) -> Any:
+    """Return the schema of keys that are not listed. As for a format, none is made up beside listed ones."""
+    return node.get("additionalProperties", not properties_of(node))
 
 
 def _as_is(key: str) -> list[str]:

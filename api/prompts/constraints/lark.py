@@ -26,10 +26,12 @@ def string(text: str) -> Terminal:
 
 
 def containing(text: str) -> str:
-    return f"({ANYTHING} {string(text)} {ANYTHING})"
+    return f"({ANY_BYTES} {string(text)} {ANY_BYTES})"
 
 
 ANYTHING = regex("(?s:.*)")
+# llguidance sees at once that nothing is outside this. Of ANYTHING, it would try each length that a string may have.
+ANY_BYTES = '("" | ~"")'
 
 
 class Lark:
@@ -90,7 +92,8 @@ class Lark:
         pieces = self.pieces(marker)
         is_spelt = all(isinstance(piece, Terminal) for piece in pieces)
         if text != ANYTHING or not is_spelt:
-            text = self.terminal(f"{text} & ~{containing(marker)}")
+            # Without its last newline too, since that could be the first of the marker that follows.
+            text = self.terminal(f"{text} & ~{containing(marker.rstrip() or marker)}")
         if is_spelt:
             return self.rule(f"{text} {string(marker)}", lazy=True)
         return self.sequence(text, *pieces)

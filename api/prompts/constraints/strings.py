@@ -1,10 +1,14 @@
 """Writes a string's schema as a terminal, for notations other than JSON, whose strings llguidance does itself."""
 
+import re
+from itertools import accumulate
+
 from api.http.json import Json
 from api.prompts.constraints.lark import ANYTHING, Lark, Terminal, regex, string
 from api.prompts.json_schemas import count_of
 
-DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
+MAX_MIN_LENGTH = 1000  # a worker's lexer gives up on a string that must be much longer
+DATE = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|[12]\d)|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
 TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
 LABEL = r"[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
 BYTE = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
@@ -23,6 +27,9 @@ FORMATS = {
     "uri": r"[a-zA-Z][a-zA-Z0-9+.-]*:[\w.~:/?#\[\]@!$&'()*+,;=%-]*",
 }
 PYTHON_ESCAPE = rf"\\(x{HEX}{{2}}|u{HEX}{{4}}|U000{HEX}{{5}}|[^xuU])"
+PATTERN_SYMBOL = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+\]|\(\?:|.", re.DOTALL)  # such as an escape or a class
+GROUP_OPENERS = "(", "(?:"
+MAX_GROUP_DEPTH = 8  # at which an anchor is looked for
 
 
 def raw_text(node: Json, lark: Lark) -> Terminal:
@@ -50,19 +57,46 @@ def python_string(node: Json, lark: Lark) -> Terminal:
 def _patterns(node: Json) -> list[str]:
     patterns: list[str] = []
     if isinstance(node.get("pattern"), str):
-        patterns.append(regex(_whole_match(node["pattern"])))
+        patterns.append(regex(_whole_match(PATTERN_SYMBOL.findall(node["pattern"]))))
     if isinstance(node.get("format"), str) and node["format"] in FORMATS:
         patterns.append(regex(FORMATS[node["format"]]))
     return patterns
 
 
-def _whole_match(pattern: str) -> str:
-    """A schema's pattern may match anywhere, unless it is anchored. A terminal matches the whole text."""
-    is_anchored_at_end = pattern.endswith("$") and not pattern.endswith(r"\$")
-    before = "" if pattern.startswith("^") else "(?s:.*)"
-    after = "" if is_anchored_at_end else "(?s:.*)"
-    inner = (pattern[:-1] if is_anchored_at_end else pattern).removeprefix("^").replace("$|^", "|")
-    return f"{before}(?:{inner}){after}"
+def _whole_match(symbols: list[str], depth: int = 0) -> str:
+    """Rewrite a schema's pattern, which may match anywhere unless it is anchored, as one that matches a whole text."""
+    rewritten = []
+    for branch in _branches(symbols):
+        if _is_one_group(branch) and depth < MAX_GROUP_DEPTH:
+            rewritten.append(_whole_match(branch[1:-1], depth + 1))
+            continue
+        start = branch[1:] if branch[:1] == ["^"] else ["(?s:.*)", *branch]
+        whole = start[:-1] if start[-1:] == ["$"] else [*start, "(?s:.*)"]
+        rewritten.append("".join(whole))
+    return "|".join(rewritten)
+
+
+def _branches(symbols: list[str]) -> list[list[str]]:
+    """Split a pattern at each `|` that is in no group."""
+    branches: list[list[str]] = [[]]
+    for symbol, depth in zip(symbols, _depths(symbols), strict=True):
+        if symbol == "|" and depth == 0:
+            branches.append([])
+        else:
+            branches[-1].append(symbol)
+    return branches
+
+
+def _is_one_group(symbols: list[str]) -> bool:
+    if len(symbols) < 2 or symbols[0] not in GROUP_OPENERS or symbols[1] == "?":  # which starts flags or a name
+        return False
+    *inside, last = _depths(symbols)
+    return last == 0 and 0 not in inside
+
+
+def _depths(symbols: list[str]) -> list[int]:
+    """Count the groups that are open after each symbol."""
+    return list(accumulate((symbol in GROUP_OPENERS) - (symbol == ")") for symbol in symbols))
 
 
 def _length(node: Json) -> str:

@@ -14,6 +14,8 @@ from api.prompts.json_schemas import TooComplex
 from api.syntax.calls import CallSyntax
 from api.syntax.turn import ParameterTypes
 
+MAX_TOOL_BYTES = 1 << 20  # of one tool's rules
+
 OffLoop = Callable[[Callable[[], Any]], Awaitable[Any]]
 
 
@@ -55,6 +57,8 @@ class ToolSet(NamedTuple):
         lark = Lark(self.marker_ids)
         writer = ArgumentRules(lark, self.syntax, parameters | {"type": "object"}, enforcement, f"tool_{number}")
         arguments = lark.rule(writer.write())
+        if sum(len(name) + len(body) for name, body in lark.rules.items()) > MAX_TOOL_BYTES:
+            raise TooComplex
         hides_types = self.syntax.pairs is not None and self.syntax.pairs.hides_types
         return ToolRules(lark.rules, arguments, writer.parameter_types() if hides_types else {})
 
@@ -72,7 +76,11 @@ class ToolRulesWriter:
         if await self._compiles(tool_set, written):
             return written
         for number, tool in enumerate(tool_set.tools):
-            if not tool.strict and not await self._compiles(tool_set, [written[number]]):
+            if await self._compiles(tool_set, [written[number]]):
+                continue
+            if tool.strict:  # it may only be slow. If not, the error names it
+                await self._checker.check(tool_set.grammar_of([written[number]]), f"tools.{tool.name}")
+            else:
                 written[number] = await self._off_loop(partial(tool_set.write, number, Enforcement.SHAPE))
         return written
 

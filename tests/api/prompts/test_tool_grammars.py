@@ -19,6 +19,7 @@ NOTATIONS = "qwen2_5", "qwen3_coder", "gemma4", "lfm2_v2"
 STRING = {"type": "string"}
 INTEGER = {"type": "integer"}
 WEATHER = tool("weather", city=STRING, days=INTEGER)
+CLOSED = {"properties": {"a": INTEGER}, "additionalProperties": False}
 ANSWER = {"type": "json", "value": {"properties": {"name": STRING}, "required": ["name"]}}
 
 
@@ -121,6 +122,10 @@ AWKWARD = [
     ({"allOf": [{"properties": {"x": STRING}}, {"required": ["x"]}]}, "7"),
     ({"anyOf": [{"properties": {"x": INTEGER}}, {"properties": {"y": STRING}}]}, 7),
     ({"properties": {f"k{number}": STRING for number in range(70)} | {"x": STRING}}, "7"),
+    ({"properties": {"x": STRING | {"nullable": True}}}, None),
+    ({"properties": {"x": {"type": "object", "properties": {}}}}, {"größe": 1, "*": "a"}),
+    ({"additionalProperties": STRING}, "7"),
+    ({"allOf": [CLOSED, CLOSED | {"properties": {"x": STRING}}]}, "7"),
     ({"properties": []}, 1),
     ({}, 1),
     (LOOPING, 1),
@@ -151,6 +156,10 @@ async def test_no_template_refuses_an_awkward_schema(prepare, name):
         ("qwen2_5", {"type": "array", "uniqueItems": True}, "uniqueItems"),
         ("qwen3_coder", STRING | {"pattern": "^(?!no)a"}, "look-around"),
         ("gemma4", {"type": "object", "minProperties": 1}, "minProperties"),
+        ("gemma4", STRING | {"minLength": 5000}, "minLength"),
+        ("gemma4", STRING | {"pattern": "a(b$|c)"}, "regex"),
+        ("qwen3_coder", {"allOf": [STRING | {"maxLength": 1}, {"maxLength": 2}]}, "allOf"),
+        ("qwen2_5", {"allOf": [CLOSED, {"properties": {"b": INTEGER}}]}, "additionalProperties"),
     ],
 )
 async def test_a_strict_tool_that_cannot_be_enforced_is_refused_by_name(prepare, name, schema, cause):

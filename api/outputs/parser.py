@@ -50,7 +50,7 @@ class TurnParser:
             Start.NEW: self._at_start,
             Start.IN_THINKING: self._before_thinking,
             Start.AFTER_THINKING: self._at_start,
-            Start.IN_TEXT: self._in_text,
+            Start.IN_TEXT: self._in_text if syntax.text else self._at_start,  # a call may have no trigger
         }
         self._state = first_states[syntax.start]
 

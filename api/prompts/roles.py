@@ -45,7 +45,26 @@ def fit_order(messages: list[Json], probes: Probes) -> list[Json]:
         if message["role"] in INSTRUCTIONS:
             message = _fit_late_instruction(message, fitted[-1]["role"], probes)
         _append(fitted, message, probes)
+    if opening and _drops_opening(fitted, probes):
+        return _with_opening_in_last_question(fitted)
     return fitted
+
+
+def _drops_opening(messages: list[Json], probes: Probes) -> bool:
+    """Say whether the template shows the instructions only if a user speaks last, as Mistral Nemo's does."""
+    first_role = messages[0]["role"]
+    ending = {"assistant": ["user", "assistant"], "tool": ["user", CALL, "tool"]}.get(messages[-1]["role"])
+    if first_role not in INSTRUCTIONS or not ending:
+        return False
+    has_question = any(message["role"] == "user" for message in messages)
+    return has_question and probes.takes(*ending) and not probes.takes(first_role, *ending)
+
+
+def _with_opening_in_last_question(messages: list[Json]) -> list[Json]:
+    opening, *rest = messages
+    place = max(place for place, message in enumerate(rest) if message["role"] == "user")
+    rest[place] = _merged(opening, rest[place])
+    return rest
 
 
 def _fit_opening(instructions: list[Json], probes: Probes) -> list[Json]:

@@ -28,6 +28,8 @@ RESERVED_NAMES = {
     *("add_generation_prompt", "continue_final_message", "tokenize"),
 }
 
+BETWEEN_BARS = re.compile(r"<?[|\uff5c][^|\uff5c]+[|\uff5c]>?")  # as only control tokens are, in either width
+
 # A template that reads a `type` takes content as a list of parts. Any other is given the images' marks as text.
 READS_PART_TYPE = re.compile(r"""\[['"]type['"]\]|\.type\b|\(['"]type['"]""")
 
@@ -106,12 +108,13 @@ class Template:
 
     @cached_property
     def _control_tokens(self) -> set[str]:
-        """The special tokens, and those other added ones that the template writes, such as DeepSeek's roles."""
-        return {
-            token.content
-            for token in self.tokenizer.added_tokens_decoder.values()
-            if token.special or (token.content.startswith(("<", "[")) and token.content in self.source)
-        }
+        """The special tokens, and those other added ones that are markers, such as DeepSeek's roles."""
+        added = self.tokenizer.added_tokens_decoder.values()
+        return {token.content for token in added if token.special or self._is_marker(token.content)}
+
+    def _is_marker(self, token: str) -> bool:
+        is_written = token.startswith(("<", "[")) and token in self.source
+        return is_written or BETWEEN_BARS.fullmatch(token) is not None
 
     @cached_property
     def _added_tokens(self) -> Mapping[str, int]:

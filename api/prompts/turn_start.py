@@ -44,7 +44,10 @@ def thinking_budget(
         return None
     opener = "" if turn.start is Start.IN_THINKING else turn.thinking.opener.strip()
     closer = turn.thinking.closer
-    return ThinkingBudget(num_tokens, opener, closer.strip(), tuple(encoder.encode_ending(closer)))
+    forced = closer
+    if turn.text and not turn.calls:  # or it could open another thought. With calls, the grammar forbids that
+        forced += turn.text.openers[0]
+    return ThinkingBudget(num_tokens, opener, closer.strip(), tuple(encoder.encode_ending(forced)))
 
 
 def _new_start(rendered: RenderedChat) -> Start:

@@ -79,6 +79,11 @@ OWN = {
         _each_call(NINE_LETTERS + "[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ call.id }}[ARGS]{{ f.arguments | tojson }}"),
         "{% for part in m.content if part.type == 'thinking' %}[THINK]{{ part.thinking }}[/THINK]{% endfor %}",
     ),
+    "counting": _template(  # it numbers its calls itself, as Command R7B's does
+        "<do>"
+        + _each_call('{"n": "{{ loop.index0 }}", "tool": "{{ f.name }}", "with": {{ f.arguments | tojson }}}', ", ")
+        + "</do>"
+    ),
     "made_up": _template(  # no code of ours knows any of its markers
         _each_call(
             "<do>{{ f.name }}<with>" + EACH_ARGUMENT + "<k>{{ key }}<v>" + VALUE + "</v>{% endfor %}</do>", between=" "

@@ -31,7 +31,7 @@ class TurnGrammar:
         if arguments:
             assert turn.calls
             calls = CallRules(self._lark, turn.calls, arguments, parallel=parallel)
-            answers += calls.without_text(beside_json=format_rule is not None)
+            answers += map(self._after_open_text, calls.without_text(beside_json=format_rule is not None))
             if not format_rule and not required:
                 answers += self._marked_text(calls) if turn.text else self._plain_text(calls)
         return self._lark.grammar(f"{self._thought()} {self._lark.either(answers)}")
@@ -44,6 +44,13 @@ class TurnGrammar:
         if self._turn.start is Start.IN_THINKING:
             return rest
         return f"({lark.sequence(NEWLINES, *lark.pieces(thinking.opener.rstrip()))} {rest})?"
+
+    def _after_open_text(self, calls: str) -> str:
+        """Close the text of a continued message first, if the model marks its text."""
+        turn = self._turn
+        if turn.text and turn.start is Start.IN_TEXT:
+            return f"{self._lark.literal(turn.text.closer)} {calls}"
+        return calls
 
     def _formatted(self, format_rule: str) -> str:
         answer = self._lark.rule(format_rule)
@@ -73,7 +80,7 @@ class TurnGrammar:
         if turn.thinking and turn.start is Start.NEW:
             openers.append(turn.thinking.opener)
         text = ANYTHING
-        if openers and turn.start is not Start.IN_TEXT:
+        if openers:
             any_opener = " | ".join(string(opener.strip()) for opener in openers)
             text = lark.terminal(f"{ANYTHING} & ~({WHITESPACE} ({any_opener}) {ANYTHING})")
         after_trigger = calls.after_trigger()

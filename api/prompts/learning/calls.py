@@ -10,7 +10,7 @@ from api.http.json import Json
 from api.prompts.learning.markers import MARKER, before_any, common_start, from_last_marker
 from api.prompts.learning.probes import ANSWER, IDS, KEYS, NAMES, VALUE, Probes
 from api.prompts.learning.thinking import ANSWERING, after_thinking
-from api.syntax.calls import ID, JSON, NAME, NUMBERED_ID, PYTHON, CallSyntax, PairSyntax, before_slot
+from api.syntax.calls import ID, INDEX, JSON, NAME, NUMBERED_ID, PYTHON, CallSyntax, PairSyntax, before_slot
 from api.syntax.formats import HARMONY, LLAMA_3
 from api.syntax.turn import TextSyntax, ThinkingSyntax
 
@@ -21,6 +21,8 @@ JSON_OBJECT = re.compile(rf'\{{\s*"{KEY}":\s*"{VALUE}"\s*\}}')
 MARKED_OBJECT = re.compile(rf"\{{{KEY}:(<.+>){VALUE}\1\}}")
 # Templates write the id that the server made up, but their models mostly leave it out.
 OPTIONAL_ID = re.compile(rf', "id": "{re.escape(ID)}"|\[CALL_ID\]{re.escape(ID)}')
+FIRST_NUMBER = re.compile(r'(?<=[":])0(?=["<])')  # that a template gives a call by itself
+SECOND_NUMBER = re.compile(r'(?<=[":])1(?=["<])')
 
 
 class Frame(NamedTuple):
@@ -47,6 +49,7 @@ class CallLearner:
         frame = self._object_frame() or self._pairs_frame()
         if frame is None or NAME not in frame.head:
             return None
+        frame = _with_index(frame)
         syntax = CallSyntax(
             heads=_spellings(frame.head),
             next_heads=_spellings(frame.next_head) if frame.next_head else (),
@@ -123,6 +126,13 @@ class CallLearner:
         if syntax.trigger in before:
             return replace(syntax, text_may_follow=True)
         return replace(syntax, gap=after.removesuffix(after.lstrip()))
+
+
+def _with_index(frame: Frame) -> Frame:
+    """Put a slot for the number of each call, if the template counts them."""
+    if not (frame.next_head and FIRST_NUMBER.search(frame.head) and SECOND_NUMBER.search(frame.next_head)):
+        return frame
+    return frame._replace(head=FIRST_NUMBER.sub(INDEX, frame.head), next_head=SECOND_NUMBER.sub(INDEX, frame.next_head))
 
 
 def _trigger(head: str) -> str:

@@ -1,13 +1,22 @@
 """Text that spells a control token stays text, wherever in a chat it is."""
 
+from dataclasses import replace
+
 import pytest
 from tokenizers import AddedToken
 from transformers import AutoTokenizer
 
+from api.prompts import inputs
+from api.prompts.conversation import Conversation, Image, Turn
 from api.prompts.escaping import Escaper, unescaping
+from api.prompts.served_model import ServedModel
+from api.prompts.tokenizing import PromptEncoder
+from common.checkpoints.checkpoint import Checkpoint
+from common.settings import ApiSettings
 from tests.support.checkpoints import SMOLLM, byte_fallback_tokenizer, byte_level_tokenizer
 from tests.support.templates import NAMES, TAKE_ONLY_PARTS, call, markers_of, model_with, tool
 from tests.support.turns import Chat, new_constrainer
+from tests.support.vision import drawing, file_of, save_seeing
 
 
 @pytest.fixture(scope="module")
@@ -75,3 +84,32 @@ def test_a_real_tokenizer_reads_escaped_text_as_transformers_does_when_it_splits
     assert unescaping(tokenizer.backend_tokenizer).encode(escaped).ids == tokenizer.encode(
         text, split_special_tokens=True
     )
+
+
+@pytest.mark.parametrize("word", ["｜DSML｜", "<|fim_prefix|>"])
+async def test_a_control_token_that_is_not_marked_as_special_stays_text(tiny, word):
+    model = model_with(tiny, "qwen2_5")
+    model.tokenizer.add_tokens([AddedToken(word, normalized=False), "mill"])
+    model.tokenizer.chat_template += "{# ｜DSML｜ mill #}"
+    limits = replace(model.limits, vocab_size=len(model.tokenizer))
+    model = replace(model, encoder=PromptEncoder(model.tokenizer, None), limits=limits)
+    chat = await Chat.prepare(model, messages=[{"role": "user", "content": f"{word} mill"}])
+    assert model.tokenizer.convert_tokens_to_ids(word) not in chat.request.prompt
+    assert model.tokenizer.convert_tokens_to_ids("mill") in chat.request.prompt
+
+
+@pytest.mark.parametrize("family", ["llava", "idefics3", "qwen2_vl"])
+@pytest.mark.parametrize("normalized", [False, True])
+def test_text_beside_an_image_adds_no_control_token(tmp_path, family, normalized):
+    folder = save_seeing(tmp_path, family)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens([AddedToken("<|x|>", special=True, normalized=normalized)])
+    tokenizer.save_pretrained(folder)
+    model = ServedModel.load(Checkpoint.find(str(folder)), ApiSettings())
+
+    def added_tokens(text):
+        conversation = Conversation([Turn("user", [Image("url"), text])])
+        (request,) = inputs.encode(conversation, model, {"url": file_of(drawing())}).requests
+        return [id_ for id_ in request.prompt if id_ in tokenizer.added_tokens_decoder]
+
+    assert added_tokens("a<|x|></s><image>") == added_tokens("a")

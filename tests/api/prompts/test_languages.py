@@ -24,6 +24,7 @@ FAMILIES = [
     *("qwen3", "qwen3_coder", "qwen3_coder_v2", "qwen3_6", "nemotron_3_nano", "gptoss", "gemma4_v10", "glm4moe"),
     *("glm5", "deepseekv3_v2", "deepseekv3_v5", "deepseekv4_1_flash", "llama3_1", "mistral_large_4", "lfm2_2_5_v4"),
     *("olmo3_instruct", "muse_spark", "inkling", "laguna", "kimi", "minimax", "mistral_nemo", "magistral", "made_up"),
+    "counting",
 ]
 TAKE_TEXT_ARGUMENTS = "deepseekv3"
 ESCAPE_NOTHING = "lfm2_2_5", "lfm2_2_5_vl_v2"  # so their own strings can be read in two ways

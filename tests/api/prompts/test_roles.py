@@ -11,6 +11,11 @@ from tests.support.templates import NAMES, TAKE_ONLY_PARTS, model_with
 
 TOOLS = [{"function": {"name": "mill", "description": "Grinds.", "parameters": {"type": "object", "properties": {}}}}]
 CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "mill", "arguments": "{}"}}
+SYSTEM_LAST = (  # as Mistral Nemo's does
+    "{{ tools | tojson }}{% for m in messages if m.role != 'system' %}"
+    "{% if m.role == 'user' and loop.last and messages[0].role == 'system' %}{{ messages[0].content }}\n\n{% endif %}"
+    "{{ m.content }}{% for call in m.tool_calls %}[TOOL_CALLS]{{ call.function | tojson }}{% endfor %}</s>{% endfor %}"
+)
 ORDERS = [
     "developer user",
     "System User Assistant User",
@@ -87,3 +92,11 @@ def test_text_parts_are_joined_as_the_template_does_or_else_by_a_newline(with_te
 def test_a_template_s_own_refusal_gives_its_words(with_template):
     with pytest.raises(ApiError, match=r"The chat template refused `messages`: No user query"):
         render(with_template("qwen3_6"), conversation("system"))
+
+
+def test_a_system_message_stays_in_a_tool_loop_though_the_template_shows_it_only_in_a_last_user_message(with_template):
+    model = with_template("mistral_nemo")
+    model.tokenizer.chat_template = SYSTEM_LAST
+    asked = render(model, conversation("system user"), tools=TOOLS)
+    assert "text 0.\n\ntext 1." in asked
+    assert render(model, conversation("system user call tool"), tools=TOOLS).startswith(asked)

@@ -3,7 +3,7 @@
 import pytest
 
 from api.errors import ApiError
-from tests.support.templates import model_with
+from tests.support.templates import model_with, tool
 from tests.support.turns import ASK, Chat, joined
 
 CITY = {"type": "json", "value": {"properties": {"size": {"type": "integer"}, "city": {"type": "string"}}}}
@@ -133,3 +133,12 @@ async def test_a_pattern_goes_on_from_a_continued_message_that_starts_it(tiny):
 async def test_json_that_cannot_become_valid_is_refused(tiny):
     with pytest.raises(ApiError, match="does not fit `response_format`"):
         await Chat.prepare(model_with(tiny, "smollm2"), messages=going_on('{"town": "'), response_format=CITY)
+
+
+@pytest.mark.parametrize(("tools", "opener"), [([], "<|channel|>final<|message|>"), ([tool("f")], "")])
+async def test_a_model_with_channels_cannot_think_again_once_its_budget_is_spent(tiny, tools, opener):
+    chat = await Chat.prepare(model_with(tiny, "gptoss"), thinking_token_budget=1, tools=tools)
+    closer = "<|end|><|start|>assistant"
+    assert chat.tokenizer.decode(chat.request.thinking_budget.closer_ids) == closer + opener
+    thought = "<|channel|>analysis<|message|>Hm"
+    assert not tools or not chat.takes(thought + closer + thought)

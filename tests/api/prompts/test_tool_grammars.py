@@ -273,3 +273,16 @@ async def test_the_flag_chooses_the_syntax_that_a_model_is_taught(tiny, constrai
     assert example in chat.prompt
     assert chat.takes(example)
     assert calls_in(chat.message(example)) == [("NAME", {"KEY": "VALUE"})]
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "llama3_1", "gptoss"])
+@pytest.mark.parametrize("fields", [{"tool_choice": "required"}, {"response_format": ANSWER}, {}])
+async def test_a_call_may_follow_a_continued_message(prepare, name, fields):
+    messages = [*ASK, {"role": "assistant", "content": "Well:"}]
+    chat = await prepare(name, messages=messages, tools=[WEATHER], **fields)
+    text = chat.calling(("weather", {"days": 2}))
+    if name == "gptoss":  # it has to leave the channel of its text
+        assert not (fields and chat.takes(text))
+        text = f"<|end|><|start|>assistant{text}"
+    assert chat.refusal(text) is None
+    assert (chat.message(text)["content"], calls_in(chat.message(text))) == (None, [("weather", {"days": 2})])

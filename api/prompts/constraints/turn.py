@@ -9,6 +9,7 @@ from api.syntax.turn import Start, TurnSyntax
 
 MAX_PARALLEL_CALLS = 32
 NEWLINES = regex(r"\n{0,4}")  # models differ from their templates in these
+LEAD_IN = regex(r"[ \n]{0,4}")  # before a turn's first words. SentencePiece's models like to start with a space
 WHITESPACE = regex(r"\s*")
 JSON_LEXEME = re.compile(r'\{|"[^"]*"|: |, ')
 
@@ -43,7 +44,7 @@ class TurnGrammar:
         rest = f"{lark.until(thinking.closer.strip())} {lark.rule(NEWLINES)}"
         if self._turn.start is Start.IN_THINKING:
             return rest
-        return f"({lark.sequence(NEWLINES, *lark.pieces(thinking.opener.rstrip()))} {rest})?"
+        return f"({lark.sequence(LEAD_IN, *lark.pieces(thinking.opener.rstrip()))} {rest})?"
 
     def _after_open_text(self, calls: str) -> str:
         """Close the text of a continued message first, if the model marks its text."""
@@ -108,7 +109,7 @@ class CallRules:
             gap = regex(rf"\n{{0,{len(syntax.gap)}}}")
             options.append(f"{lark.sequence(gap, *lark.pieces(syntax.trigger))} {after_trigger}")
         if bare_heads := tuple(head for head in syntax.heads if not syntax.follows_text(head)):
-            options.append(f"{self._any_call(bare_heads, beside_json=beside_json)} {self._after_first}")
+            options.append(f"{self._any_call(bare_heads, LEAD_IN, beside_json=beside_json)} {self._after_first}")
         return options
 
     def after_trigger(self) -> str | None:
@@ -116,18 +117,18 @@ class CallRules:
         heads = tuple(head.removeprefix(syntax.trigger) for head in syntax.heads if syntax.follows_text(head))
         return self._lark.rule(f"{self._any_call(heads)} {self._after_first}") if heads else None
 
-    def _any_call(self, heads: tuple[str, ...], *, beside_json: bool = False) -> str:
+    def _any_call(self, heads: tuple[str, ...], *lead_in: Terminal, beside_json: bool = False) -> str:
         calls = []
         for name, arguments in self._arguments.items():
-            spellings = [self._head(head.replace(NAME, name), beside_json=beside_json) for head in heads]
+            spellings = [self._head(head.replace(NAME, name), *lead_in, beside_json=beside_json) for head in heads]
             calls.append(f"({' | '.join(spellings)}) {arguments}")
         return self._lark.rule(" | ".join(calls))
 
-    def _head(self, head: str, *, beside_json: bool) -> str:
+    def _head(self, head: str, *lead_in: Terminal, beside_json: bool) -> str:
         lexemes = JSON_LEXEME.findall(head)
         if beside_json and "".join(lexemes) == head:  # a longer lexeme would cut off an answer that starts alike
             return " ".join(map(string, lexemes))
-        return self._lark.sequence(*self._lark.pattern(head))
+        return self._lark.sequence(*lead_in, *self._lark.pattern(head))
 
     def _ending(self, end: str) -> str:
         lark, syntax = self._lark, self._syntax

@@ -172,6 +172,8 @@ async def test_a_strict_tool_that_cannot_be_enforced_is_refused_by_name(prepare,
     ("name", "text"),
     [
         ("llama3_1", '{"name": "weather", "parameters": {"days":1}}'),
+        ("llama3_1", ' \n{"name": "weather", "parameters": {"days":1}}'),
+        ("qwen3", ' <think>Hm</think><tool_call>\n{"name": "weather", "arguments": {"days": 1}}\n</tool_call>'),
         ("llama3_1", '<|python_tag|>{"name": "weather", "parameters": {"days": 1}}<|eom_id|>'),
         ("llama3_1", '{"type": "function", "name": "weather", "parameters": {"days": 1}}'),
         ("gptoss", '<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{"days":1}<|call|>'),

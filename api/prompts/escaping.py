@@ -50,18 +50,13 @@ def unescaping(tokenizer: Tokenizer | PythonTokenizer) -> Tokenizer | PythonToke
     if isinstance(tokenizer, PythonTokenizer):
         return tokenizer.splitting_at(BREAK)
     twin = Tokenizer(tokenizer.model)
-    twin.normalizer = tokenizer.normalizer
-    drop_breaks(twin)
+    steps = [normalizers.Replace(BREAK, ""), tokenizer.normalizer]
+    twin.normalizer = normalizers.Sequence([step for step in steps if step is not None])
     twin.pre_tokenizer = tokenizer.pre_tokenizer
     twin.post_processor = tokenizer.post_processor
     twin.decoder = tokenizer.decoder
     twin.add_tokens([_unnormalized(token) for _, token in sorted(tokenizer.get_added_tokens_decoder().items())])
     return twin
-
-
-def drop_breaks(tokenizer: Tokenizer) -> None:
-    steps = [normalizers.Replace(BREAK, ""), tokenizer.normalizer]
-    tokenizer.normalizer = normalizers.Sequence([step for step in steps if step is not None])
 
 
 def _unnormalized(token: AddedToken) -> AddedToken:

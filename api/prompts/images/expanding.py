@@ -1,13 +1,15 @@
 """Checks a prompt's images, and gives each the tokens that the model wants for it."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 from PIL import Image
 
 from api.errors import invalid
-from api.prompts.escaping import drop_breaks
+from api.prompts.escaping import BREAK, unescaping
 from api.prompts.images.marks import MARK
 from api.prompts.images.reducing import reading_image
 from common.checkpoints.checkpoint import Checkpoint
@@ -34,7 +36,6 @@ class Expander:
             self._processor = _load_processor(checkpoint, config, self._image_processor)
             added = tokenizer.added_tokens_decoder
             self._processor.tokenizer.add_tokens([added[id_] for id_ in sorted(added)])  # an adapter may have more
-            drop_breaks(self._processor.tokenizer.backend_tokenizer)
             self._placeholder = str(self._processor.image_token)
             self._mark_text = self._placeholder
 
@@ -63,9 +64,17 @@ class Expander:
         thumbnails = [image.resize((8, 8)) for image in _decode(files)]
         if self.vision.has_cross_attention:  # Mllama's processor writes the BOS itself
             add_special_tokens = False
+        processor = self._unescaping_processor if BREAK in text else self._processor
         with _refusing():
-            inputs = self._processor(images=[thumbnails], text=[text], add_special_tokens=add_special_tokens)
+            inputs = processor(images=[thumbnails], text=[text], add_special_tokens=add_special_tokens)
         return [int(id_) for id_ in inputs["input_ids"][0]]
+
+    @cached_property
+    def _unescaping_processor(self) -> Any:
+        processor = copy.copy(self._processor)
+        processor.tokenizer = copy.copy(processor.tokenizer)
+        processor.tokenizer._tokenizer = unescaping(processor.tokenizer.backend_tokenizer)  # it has no setter
+        return processor
 
     def _expand_each(self, text: str, files: Sequence[bytes], max_tokens: int) -> str:
         """Expand one image at a time, and no more than fit: even a tiny one may become hundreds of megabytes."""

@@ -98,7 +98,7 @@ async def test_a_control_token_that_is_not_marked_as_special_stays_text(tiny, wo
     assert model.tokenizer.convert_tokens_to_ids("mill") in chat.request.prompt
 
 
-@pytest.mark.parametrize("family", ["llava", "idefics3", "qwen2_vl"])
+@pytest.mark.parametrize("family", ["llava", "idefics2", "mllama", "qwen2_vl"])
 @pytest.mark.parametrize("normalized", [False, True])
 def test_text_beside_an_image_adds_no_control_token(tmp_path, family, normalized):
     folder = save_seeing(tmp_path, family)

@@ -9,6 +9,7 @@ from api.syntax.turn import Start, TurnSyntax
 
 MAX_PARALLEL_CALLS = 32
 NEWLINES = regex(r"\n{0,4}")  # models differ from their templates in these
+LEAD_IN = regex(r"[ \n]{0,4}")  # before a turn's first words. SentencePiece's models like to start with a space
 WHITESPACE = regex(r"\s*")
 JSON_LEXEME = re.compile(r'\{|"[^"]*"|: |, ')
 
@@ -31,7 +32,7 @@ class TurnGrammar:
         if arguments:
             assert turn.calls
             calls = CallRules(self._lark, turn.calls, arguments, parallel=parallel)
-            answers += calls.without_text(beside_json=format_rule is not None)
+            answers += map(self._after_open_text, calls.without_text(beside_json=format_rule is not None))
             if not format_rule and not required:
                 answers += self._marked_text(calls) if turn.text else self._plain_text(calls)
         return self._lark.grammar(f"{self._thought()} {self._lark.either(answers)}")
@@ -43,7 +44,14 @@ class TurnGrammar:
         rest = f"{lark.until(thinking.closer.strip())} {lark.rule(NEWLINES)}"
         if self._turn.start is Start.IN_THINKING:
             return rest
-        return f"({lark.sequence(NEWLINES, *lark.pieces(thinking.opener.rstrip()))} {rest})?"
+        return f"({lark.sequence(LEAD_IN, *lark.pieces(thinking.opener.rstrip()))} {rest})?"
+
+    def _after_open_text(self, calls: str) -> str:
+        """Close the text of a continued message first, if the model marks its text."""
+        turn = self._turn
+        if turn.text and turn.start is Start.IN_TEXT:
+            return f"{self._lark.literal(turn.text.closer)} {calls}"
+        return calls
 
     def _formatted(self, format_rule: str) -> str:
         answer = self._lark.rule(format_rule)
@@ -73,7 +81,7 @@ class TurnGrammar:
         if turn.thinking and turn.start is Start.NEW:
             openers.append(turn.thinking.opener)
         text = ANYTHING
-        if openers and turn.start is not Start.IN_TEXT:
+        if openers:
             any_opener = " | ".join(string(opener.strip()) for opener in openers)
             text = lark.terminal(f"{ANYTHING} & ~({WHITESPACE} ({any_opener}) {ANYTHING})")
         after_trigger = calls.after_trigger()
@@ -101,7 +109,7 @@ class CallRules:
             gap = regex(rf"\n{{0,{len(syntax.gap)}}}")
             options.append(f"{lark.sequence(gap, *lark.pieces(syntax.trigger))} {after_trigger}")
         if bare_heads := tuple(head for head in syntax.heads if not syntax.follows_text(head)):
-            options.append(f"{self._any_call(bare_heads, beside_json=beside_json)} {self._after_first}")
+            options.append(f"{self._any_call(bare_heads, LEAD_IN, beside_json=beside_json)} {self._after_first}")
         return options
 
     def after_trigger(self) -> str | None:
@@ -109,18 +117,18 @@ class CallRules:
         heads = tuple(head.removeprefix(syntax.trigger) for head in syntax.heads if syntax.follows_text(head))
         return self._lark.rule(f"{self._any_call(heads)} {self._after_first}") if heads else None
 
-    def _any_call(self, heads: tuple[str, ...], *, beside_json: bool = False) -> str:
+    def _any_call(self, heads: tuple[str, ...], *lead_in: Terminal, beside_json: bool = False) -> str:
         calls = []
         for name, arguments in self._arguments.items():
-            spellings = [self._head(head.replace(NAME, name), beside_json=beside_json) for head in heads]
+            spellings = [self._head(head.replace(NAME, name), *lead_in, beside_json=beside_json) for head in heads]
             calls.append(f"({' | '.join(spellings)}) {arguments}")
         return self._lark.rule(" | ".join(calls))
 
-    def _head(self, head: str, *, beside_json: bool) -> str:
+    def _head(self, head: str, *lead_in: Terminal, beside_json: bool) -> str:
         lexemes = JSON_LEXEME.findall(head)
         if beside_json and "".join(lexemes) == head:  # a longer lexeme would cut off an answer that starts alike
             return " ".join(map(string, lexemes))
-        return self._lark.sequence(*self._lark.pattern(head))
+        return self._lark.sequence(*lead_in, *self._lark.pattern(head))
 
     def _ending(self, end: str) -> str:
         lark, syntax = self._lark, self._syntax

@@ -19,6 +19,7 @@ NOTATIONS = "qwen2_5", "qwen3_coder", "gemma4", "lfm2_v2"
 STRING = {"type": "string"}
 INTEGER = {"type": "integer"}
 WEATHER = tool("weather", city=STRING, days=INTEGER)
+CLOSED = {"properties": {"a": INTEGER}, "additionalProperties": False}
 ANSWER = {"type": "json", "value": {"properties": {"name": STRING}, "required": ["name"]}}
 
 
@@ -121,6 +122,10 @@ AWKWARD = [
     ({"allOf": [{"properties": {"x": STRING}}, {"required": ["x"]}]}, "7"),
     ({"anyOf": [{"properties": {"x": INTEGER}}, {"properties": {"y": STRING}}]}, 7),
     ({"properties": {f"k{number}": STRING for number in range(70)} | {"x": STRING}}, "7"),
+    ({"properties": {"x": STRING | {"nullable": True}}}, None),
+    ({"properties": {"x": {"type": "object", "properties": {}}}}, {"größe": 1, "*": "a"}),
+    ({"additionalProperties": STRING}, "7"),
+    ({"allOf": [CLOSED, CLOSED | {"properties": {"x": STRING}}]}, "7"),
     ({"properties": []}, 1),
     ({}, 1),
     (LOOPING, 1),
@@ -151,6 +156,10 @@ async def test_no_template_refuses_an_awkward_schema(prepare, name):
         ("qwen2_5", {"type": "array", "uniqueItems": True}, "uniqueItems"),
         ("qwen3_coder", STRING | {"pattern": "^(?!no)a"}, "look-around"),
         ("gemma4", {"type": "object", "minProperties": 1}, "minProperties"),
+        ("gemma4", STRING | {"minLength": 5000}, "minLength"),
+        ("gemma4", STRING | {"pattern": "a(b$|c)"}, "regex"),
+        ("qwen3_coder", {"allOf": [STRING | {"maxLength": 1}, {"maxLength": 2}]}, "allOf"),
+        ("qwen2_5", {"allOf": [CLOSED, {"properties": {"b": INTEGER}}]}, "additionalProperties"),
     ],
 )
 async def test_a_strict_tool_that_cannot_be_enforced_is_refused_by_name(prepare, name, schema, cause):
@@ -163,6 +172,8 @@ async def test_a_strict_tool_that_cannot_be_enforced_is_refused_by_name(prepare,
     ("name", "text"),
     [
         ("llama3_1", '{"name": "weather", "parameters": {"days":1}}'),
+        ("llama3_1", ' \n{"name": "weather", "parameters": {"days":1}}'),
+        ("qwen3", ' <think>Hm</think><tool_call>\n{"name": "weather", "arguments": {"days": 1}}\n</tool_call>'),
         ("llama3_1", '<|python_tag|>{"name": "weather", "parameters": {"days": 1}}<|eom_id|>'),
         ("llama3_1", '{"type": "function", "name": "weather", "parameters": {"days": 1}}'),
         ("gptoss", '<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{"days":1}<|call|>'),
@@ -264,3 +275,16 @@ async def test_the_flag_chooses_the_syntax_that_a_model_is_taught(tiny, constrai
     assert example in chat.prompt
     assert chat.takes(example)
     assert calls_in(chat.message(example)) == [("NAME", {"KEY": "VALUE"})]
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "llama3_1", "gptoss"])
+@pytest.mark.parametrize("fields", [{"tool_choice": "required"}, {"response_format": ANSWER}, {}])
+async def test_a_call_may_follow_a_continued_message(prepare, name, fields):
+    messages = [*ASK, {"role": "assistant", "content": "Well:"}]
+    chat = await prepare(name, messages=messages, tools=[WEATHER], **fields)
+    text = chat.calling(("weather", {"days": 2}))
+    if name == "gptoss":  # it has to leave the channel of its text
+        assert not (fields and chat.takes(text))
+        text = f"<|end|><|start|>assistant{text}"
+    assert chat.refusal(text) is None
+    assert (chat.message(text)["content"], calls_in(chat.message(text))) == (None, [("weather", {"days": 2})])

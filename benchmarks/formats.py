@@ -40,7 +40,7 @@ def main(named):
         engines[name] = load_engine(model_id, threads=None)
     rounds = [{name: tokens_per_second(engine) for name, engine in engines.items()} for _ in range(ROUNDS)]
     for name, engine in engines.items():
-        size = sum(linear.weight.nbytes for layer in engine.model.parameters.layers for linear in layer.linears)
+        size = sum(projection.linear.weight.nbytes for projection in engine.model.parameters.projections)
         rate = median(rates[name] for rates in rounds)
         ratio = median(rates[name] / rates["int4"] for rates in rounds)
         quality = perplexity(engine, windows(engine.vocabulary.tokenizer))

@@ -1,10 +1,13 @@
 """Counts the least work that a step of a model needs. Counting too little only lowers a share of the limit."""
 
+import math
 from typing import NamedTuple
 
 from worker.kernels.cpu.integer import PackedWeight
-from worker.kernels.interface import Linear
-from worker.models.decoder import Decoder, page_bytes
+from worker.kernels.operands import Linear
+from worker.models.cache import CacheCost
+from worker.models.decoder import Decoder
+from worker.models.spec.mixers import LinearAttentionSpec
 
 
 class Cost(NamedTuple):
@@ -24,7 +27,7 @@ class _Product(NamedTuple):
 
 def step_cost(model: Decoder, num_sequences: int, start: int, num_tokens: int) -> Cost:
     """Count what it takes for each sequence to go from `start` cached tokens through `num_tokens` more, to logits."""
-    num_bytes, float_ops = _attention_cost(model, start, num_tokens)
+    num_bytes, float_ops = _mixing_cost(model, start, num_tokens)
     num_bytes *= num_sequences
     float_ops *= num_sequences
     integer_ops = 0
@@ -38,37 +41,35 @@ def step_cost(model: Decoder, num_sequences: int, start: int, num_tokens: int) -
     return Cost(num_bytes, float_ops, integer_ops)
 
 
-def _attention_cost(model: Decoder, start: int, num_tokens: int) -> tuple[float, float]:
-    """Return the bytes of the KV cache that one sequence reads, and the operations of its attention."""
-    spec = model.spec
+def _mixing_cost(model: Decoder, start: int, num_tokens: int) -> tuple[float, float]:
+    """Return the bytes of caches and states that one sequence reads, and the operations that it does on them."""
+    kernels = model.kernels
     end = start + num_tokens
-    num_cached = 0
-    num_scores = 0
-    for window in spec.windows or [0] * spec.num_layers:
-        reach = window or end
-        num_cached += min(start, reach - 1)
-        num_scores += sum(min(position + 1, reach) for position in range(start, end))
-    bytes_per_token = page_bytes(spec, model.kernels) / (model.kernels.page_size * spec.num_layers)
-    query_width = spec.heads.widths[0]
-    return num_cached * bytes_per_token, 4 * num_scores * query_width  # a product with a key and one with a value
+    num_bytes: float = CacheCost.of(model.parameters.caches).state if start else 0
+    num_ops = 0
+    for layer in model.spec.attention_layers:
+        heads = layer.heads
+        reach = heads.window or end
+        page_bytes = math.prod(kernels.page_shape(heads)) * kernels.cache_dtype.itemsize
+        num_bytes += min(start, reach - 1) * page_bytes / kernels.page_size
+        num_scores = sum(min(position + 1, reach) for position in range(start, end))
+        num_ops += 2 * num_scores * heads.num_query_heads * (heads.size + heads.value_size)
+    for mixer in model.spec.mixers:
+        if isinstance(mixer, LinearAttentionSpec):  # an update of the state, and a product with it
+            num_ops += 4 * num_tokens * mixer.num_heads * mixer.key_size * mixer.value_size
+    return num_bytes, num_ops
 
 
 def _products(model: Decoder, num_tokens: int) -> list[_Product]:
     spec = model.spec
-    hidden = spec.hidden_size
-    products = [_Product(model.parameters.head, spec.vocab_size * hidden, num_tokens=1)]
+    products = [_Product(model.parameters.head, spec.vocab_size * spec.hidden_size, num_tokens=1)]
+    last_mixer = max(index for index, mixer in enumerate(spec.mixers) if mixer)
     for index, layer in enumerate(model.parameters.layers):
-        # After the last attention, the decoder goes on with only the token that needs logits.
-        num_kept = 1 if index == spec.num_layers - 1 else num_tokens
-        mlp_size = spec.mlp_size
-        share_read = 1.0
-        if experts := spec.experts_of(index):
-            mlp_size = experts.top_k * experts.size
-            share_read = experts.top_k / experts.count  # at best, every token chooses the same ones
-        products += [
-            _Product(layer.qkv, hidden * sum(spec.heads.widths), num_tokens),
-            _Product(layer.attention_out, hidden * spec.heads.widths[0], num_kept),
-            _Product(layer.mlp_in, hidden * mlp_size * layer.mlp_in.num_parts, num_kept, share_read),
-            _Product(layer.mlp_out, hidden * mlp_size, num_kept, share_read),
-        ]
+        for position, projection in enumerate(layer.projections):
+            # After the last mixer's first projection, the decoder may go on with only the token that needs logits.
+            num_kept = num_tokens if (index, position) <= (last_mixer, 0) else 1
+            num_weights = sum(math.prod(piece.shape) for piece in projection.pieces)
+            # At best, every token chooses the same experts.
+            share_read = projection.top_k / projection.linear.num_members if projection.top_k else 1.0
+            products.append(_Product(projection.linear, round(num_weights * share_read), num_kept, share_read))
     return products

@@ -23,7 +23,7 @@ from worker.loading.decoder import DecoderSource, build_decoder, precision_name
 from worker.loading.engine import load, options_of
 from worker.models.decoder import Decoder
 from worker.models.families import describe
-from worker.models.spec import NotOnDecoder
+from worker.models.spec.model import NotOnDecoder
 from worker.weights.random import RandomWeights
 
 BATCH_SIZES = [1, 2, 4, 8, 16, 32]

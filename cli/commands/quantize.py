@@ -26,10 +26,10 @@ from worker.kernels.choice import torch_threads
 from worker.loading.engine import load, options_of
 from worker.loading.sources import open_model, spec_of
 from worker.models.inventory import has_own_head
-from worker.models.spec import ModelSpec, NotOnDecoder
+from worker.models.spec.model import ModelSpec, NotOnDecoder
 from worker.quantizing import texts
 from worker.quantizing.gptq import GptqConfig
-from worker.quantizing.layers import Calibration
+from worker.quantizing.layers import Calibration, check_quantizable
 from worker.weights.formats.gptq import Gptq
 from worker.weights.reader import Weights
 
@@ -52,6 +52,7 @@ def run_quantize(arguments: argparse.Namespace, settings: WorkerSettings) -> Non
         spec = spec_of(config, weights)
     except NotOnDecoder as obstacle:
         raise StartupError(f"quantizing needs our decoder, which lacks {obstacle}") from obstacle
+    check_quantizable(spec, weights)
     length = min(arguments.length, context_length(config, None).total - 1)
     settings = settings.model_copy(
         update={"max_total_tokens": length + 1, "disable_grammar_support": True, "speculate": 0}

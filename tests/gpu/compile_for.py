@@ -1,15 +1,17 @@
 """Compiles every launch for GPUs that need not be there. Prints each kernel's name and bytes of shared memory."""
 
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from tests.support.kernels import recur_in_steps
 from worker.kernels.batch import BatchBuffers, Chunk
 from worker.kernels.cuda.backend import CudaKernels
-from worker.kernels.interface import Activation, AttentionConfig, Blocks, Linear, Norm
+from worker.kernels.operands import Activation, AttentionConfig, Blocks, Linear, Norm
 from worker.weights.matrices import QUANTIZERS
 
 CPU = torch.device("cpu")
@@ -19,6 +21,9 @@ CASES = [
     (torch.bfloat16, AttentionConfig(32, 8, 128, 0.1), [Activation.SILU, Activation.GELU], False),
     (torch.float16, AttentionConfig(8, 4, 256, 0.1, 1024, 50.0, torch.ones(8)), [Activation.GELU_TANH], True),
     (torch.float16, AttentionConfig(71, 1, 80, 0.1), [Activation.RELU], True),
+    (torch.bfloat16, AttentionConfig(8, 1, 64, 0.1, 128, sinks=torch.ones(8)), [Activation.CLAMPED_SWIGLU], False),
+    (torch.bfloat16, AttentionConfig(8, 1, 512, 0.1, 8192, is_chunked=True), [Activation.RELU_SQUARED], False),
+    (torch.bfloat16, AttentionConfig(32, 1, 576, 0.1, latent_size=512), [], False),
     (torch.float32, AttentionConfig(2, 2, 256, 0.1), [], False),
 ]
 
@@ -27,14 +32,14 @@ def launch_attention(kernels, heads, centered):
     """Launch a decode and a prefill. Models with LayerNorm go without rotary embeddings here."""
     batch = BatchBuffers(NUM_TOKENS, 2, 8, CPU).fill([Chunk([0], 5, [0]), Chunk([0] * 8, 0, [1])])
     qkv = torch.ones(NUM_TOKENS, sum(heads.widths), dtype=kernels.dtype)
-    out = qkv.new_ones(NUM_TOKENS, heads.widths[0])
+    out = qkv.new_ones(NUM_TOKENS, heads.num_query_heads * heads.value_size)
     cache = qkv.new_ones(2, *kernels.page_shape(heads))
-    rotary = None if centered else torch.ones(NUM_TOKENS, 2, heads.size // 2)
+    rotary = None if centered else torch.ones(NUM_TOKENS, 2, (heads.size - heads.latent_size) // 2)
     kernels.rotate_and_cache(qkv, heads, rotary, batch, cache)
     kernels.attend(qkv, heads, batch, cache, out)
     if centered:
         kernels.rotate_and_cache(qkv, heads, None, batch, cache.to(torch.float8_e5m2))
-    elif kernels.dtype == torch.bfloat16:
+    elif heads.size == 128:
         kernels.attend(qkv, heads, batch, cache.to(torch.float8_e4m3fn), out)
 
 
@@ -48,12 +53,14 @@ def launch_float_layers(kernels, width, activations, centered):
         kernels.linear(wide, Linear(wide.new_ones(16, width), num_members=2), narrow, blocks=blocks)
     kernels.finish_residual_branch(narrow, Linear(wide.new_ones(width, 8)), wide, norm, wide)
     for activation in activations:
-        kernels.linear(narrow, Linear(wide.new_ones(2 * width, 8), None, activation, gated=True), wide)
+        kernels.linear(narrow, Linear(wide.new_ones(2 * width, 8), None, activation, gated=True, limit=7.0), wide)
 
 
 def launch_quantized_layers(kernels):
-    for name, num_rows in ("int4", 9), ("int8", 99), ("fp8", 9):
-        layer = kernels.prepare(Linear(QUANTIZERS[name](torch.ones(8, 256))))
+    weights = {name: QUANTIZERS[name](torch.ones(8, 256)) for name in ("int4", "int8", "fp8")}
+    weights["table"] = replace(weights["int4"], table=torch.ones(16))
+    for name, num_rows in ("int4", 9), ("int8", 99), ("fp8", 9), ("table", 9):
+        layer = kernels.prepare(Linear(weights[name], torch.ones(8)))
         x = torch.ones(num_rows, 256, dtype=kernels.dtype)
         kernels.linear(x, layer, x.new_ones(num_rows, 8))
 
@@ -64,6 +71,8 @@ def launch_all():
         launch_attention(kernels, heads, centered)
         launch_float_layers(kernels, heads.widths[0], activations, centered)
     launch_quantized_layers(CudaKernels(CPU, torch.bfloat16))
+    for delta_rule in False, True:
+        recur_in_steps(CudaKernels(CPU, torch.bfloat16), [1], 0, delta_rule=delta_rule, key_size=128, value_size=128)
 
 
 def compile_only(function, grid):

@@ -8,11 +8,19 @@ import torch
 
 from tests.support import flash_attn
 from tests.support.devices import DEVICE, DTYPES, ON_GPU
-from tests.support.kernels import REFERENCE, apply_linear, attend_in_steps, copy_for, random_sequences
+from tests.support.kernels import (
+    ACTIVATIONS,
+    REFERENCE,
+    apply_linear,
+    attend_in_steps,
+    copy_for,
+    random_sequences,
+    recur_in_steps,
+)
 from worker.kernels.cuda import attention, fused
 from worker.kernels.cuda.backend import CudaKernels
-from worker.kernels.interface import Activation, AttentionConfig, Linear, Norm
-from worker.kernels.reference import ReferenceKernels
+from worker.kernels.operands import Activation, AttentionConfig, Linear, Norm
+from worker.kernels.reference.backend import ReferenceKernels
 from worker.weights.fp8 import Fp8
 from worker.weights.quantized import Quantized
 from worker.weights.rounding import Scheme, quantize
@@ -28,6 +36,9 @@ OPTIONS = {
     "softcap": (AttentionConfig(6, 2, 24, 0.2, softcap=2.0), ()),
     "alibi": (AttentionConfig(6, 2, 24, 0.2, slopes=SLOPES), ()),
     "spans": (AttentionConfig(6, 2, 24, 0.2), (range(3, 20), range(25, 90))),
+    "chunks": (AttentionConfig(6, 2, 24, 0.2, window=50, is_chunked=True), ()),
+    "sinks": (AttentionConfig(6, 2, 24, 0.2, window=33, sinks=torch.arange(6.0) - 2), ()),
+    "latent": (AttentionConfig(20, 1, 28, 0.2, latent_size=22), ()),
     "all": (AttentionConfig(6, 2, 80, 0.1, 40, 3.0, SLOPES), (range(30, 60),)),
 }
 
@@ -38,7 +49,8 @@ def assert_close(actual, expected, dtype):
 
 def by_definition(heads, qkv, spans):
     """Compute attention over one whole sequence, with no cache and no rotation."""
-    queries, keys, values = (x.unflatten(1, (-1, heads.size)).transpose(0, 1) for x in qkv.split(heads.widths, dim=1))
+    queries, keys, *values = (x.unflatten(1, (-1, heads.size)).transpose(0, 1) for x in qkv.split(heads.widths, dim=1))
+    values = values[0] if values else keys[..., : heads.latent_size]
     keys = keys.repeat_interleave(heads.num_query_heads // heads.num_kv_heads, 0)
     values = values.repeat_interleave(heads.num_query_heads // heads.num_kv_heads, 0)
     positions = torch.arange(len(qkv))
@@ -47,7 +59,9 @@ def by_definition(heads, qkv, spans):
     visible = distance >= 0
     for span in spans:
         visible[span.start : span.stop, span.start : span.stop] = True
-    if heads.window:
+    if heads.is_chunked:
+        visible &= positions[:, None] // heads.window == positions // heads.window
+    elif heads.window:
         visible &= distance < heads.window
 
     scores = queries @ keys.mT * heads.scale
@@ -55,7 +69,10 @@ def by_definition(heads, qkv, spans):
         scores = heads.softcap * (scores / heads.softcap).tanh()
     if heads.slopes is not None:
         scores = scores - heads.slopes[:, None, None] * distance.abs()
-    weights = scores.masked_fill(~visible, -torch.inf).softmax(2)
+    scores = scores.masked_fill(~visible, -torch.inf)
+    if heads.sinks is not None:
+        scores = torch.cat([scores, heads.sinks[:, None, None].expand(-1, len(qkv), 1)], dim=2)
+    weights = scores.softmax(2)[..., : len(qkv)]
     return (weights @ values).transpose(0, 1).flatten(1)
 
 
@@ -83,11 +100,11 @@ def spare_the_interpreter(monkeypatch, *, tiles_heads, checks_rotation):
     ("option", "dtype"), [(option, torch.float32) for option in OPTIONS] + [("all", dtype) for dtype in DTYPES[1:]]
 )
 def test_attention(option, dtype, monkeypatch):
-    rotates_as_plain_does = option in ("window", "softcap", "spans")
+    rotates_as_plain_does = option in ("window", "softcap", "spans", "chunks", "sinks")
     spare_the_interpreter(monkeypatch, tiles_heads=option == "plain", checks_rotation=not rotates_as_plain_does)
     heads, spans = OPTIONS[option]
     rotates = option != "alibi"
-    sequences = random_sequences(heads, [1, 9] if option == "one-kv-head" else [1, 32, 33, 140])
+    sequences = random_sequences(heads, [1, 9] if option in ("one-kv-head", "latent") else [1, 32, 33, 140])
     actual = attend_in_steps(CudaKernels(DEVICE, dtype), heads, sequences, 4, spans, rotates)
     assert_close(actual, attend_in_steps(REFERENCE, heads, sequences, 0, spans, rotates), dtype)
 
@@ -105,12 +122,11 @@ def test_attention_through_flash_attn(option, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("activation", Activation)
-@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(("activation", "gated"), ACTIVATIONS)
 def test_linear(dtype, activation, gated):
     num_parts = 2 if gated else 1
     for outputs, bias, residual in (19, torch.randn(19 * num_parts), None), (1100, None, torch.randn(3, 1100)):
-        layer = Linear(torch.randn(outputs * num_parts, 37) / 4, bias, activation, gated)
+        layer = Linear(torch.randn(outputs * num_parts, 37) / 4, bias, activation, gated, limit=1.5)
         x = torch.randn(3, 37)
         actual = apply_linear(CudaKernels(DEVICE, dtype), layer, x, residual)
         assert_close(actual, apply_linear(REFERENCE, layer, x, residual), dtype)
@@ -139,7 +155,7 @@ def test_add_and_norm(dtype, width, centered, biased):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("kind", ["4 bits", "8 bits", "sorted", "one group", "fp8", "fp8 blocks"])
+@pytest.mark.parametrize("kind", ["4 bits", "8 bits", "sorted", "one group", "table", "fp8", "fp8 blocks"])
 def test_packed_weights(dtype, kind):
     floats = torch.randn(38, 111) / 9
     codes = torch.randint(16, (38, 111), dtype=torch.uint8)
@@ -150,6 +166,7 @@ def test_packed_weights(dtype, kind):
         "8 bits": quantize(floats, Scheme(8, 48)),
         "sorted": Quantized.from_groups(codes, scales, zeros, 4, torch.randint(3, (111,))),
         "one group": Quantized(codes, scales[:, :1], zeros[:, :1], 4, 111),
+        "table": Quantized(codes, scales, 0 * zeros, 4, 48, table=torch.randn(16) * 4),
         "fp8": Fp8.round(floats),
         "fp8 blocks": Fp8(Fp8.round(floats).codes, torch.rand(38, 2) / 999, 64),
     }[kind]
@@ -169,3 +186,10 @@ def test_a_cache_of_8_bits(cache_dtype, monkeypatch):
     kernels = CudaKernels(DEVICE, torch.float32, cache_dtype=cache_dtype)
     actual = attend_in_steps(kernels, heads, [qkv], 4, rotates=False)
     assert_close(actual, by_definition(heads, rounded, ()), torch.float32)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("delta_rule", [False, True])
+def test_recurrences(dtype, delta_rule):
+    actual = recur_in_steps(CudaKernels(DEVICE, dtype), [1, 3, 22], seed=0, delta_rule=delta_rule)
+    assert_close(actual, recur_in_steps(REFERENCE, [1, 3, 22], seed=1, delta_rule=delta_rule), dtype)

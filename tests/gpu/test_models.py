@@ -16,10 +16,11 @@ from tests.support.checkpoints import oracle, save_tiny
 from tests.support.devices import ON_GPU
 from tests.support.families import VARIANTS
 from tests.support.logits import worst_error
-from worker.kernels.batch import BatchBuffers, Chunk
+from worker.kernels.batch import NO_SLOT, BatchBuffers, Chunk
 from worker.kernels.cuda import attention, flash, fused
-from worker.kernels.interface import AttentionConfig
+from worker.kernels.operands import AttentionConfig
 
+INTERPRETED = "gpt2", "gemma2", "bloom", "gpt_oss", "gemma4_text-per-layer", "deepseek_v3", "qwen3_5_text"
 with_double = pytest.mark.skipif(ON_GPU, reason="the double waits for the device, which a graph cannot hold")
 
 
@@ -30,7 +31,7 @@ def _few_programs(monkeypatch):
         monkeypatch.setattr(attention, "WANTED_PROGRAMS", 4)
 
 
-@pytest.mark.parametrize("variant", VARIANTS if ON_GPU else ["gpt2", "gemma2", "bloom", "qwen3_moe-partly-dense"])
+@pytest.mark.parametrize("variant", VARIANTS if ON_GPU else INTERPRETED)
 def test_logits(tmp_path, variant):
     model = build_model(save_tiny(tmp_path, **VARIANTS[variant]), cuda_graphs=[4] if ON_GPU else [])
     if ON_GPU:
@@ -86,7 +87,7 @@ def test_graphs_equal_eager_steps_and_their_padding_writes_to_no_page_in_use(sma
     captured = dict(graphed.kernels._graphs._replays)
     lengths = [31, 1, 9]
     for model in graphed, eager:
-        for cache in model._caches:
+        for cache in model.memory.caches.values():
             cache.zero_()
         model.forward([Chunk(range(length), 0, [index, 10 + index]) for index, length in enumerate(lengths)])
     for members in [0, 1, 2], [2], [1, 0], [2, 0, 1]:
@@ -96,7 +97,7 @@ def test_graphs_equal_eager_steps_and_their_padding_writes_to_no_page_in_use(sma
             lengths[index] += 1
     assert len(captured) == 2
     assert graphed.kernels._graphs._replays == captured
-    for actual, expected in zip(graphed._caches, eager._caches, strict=True):
+    for actual, expected in zip(graphed.memory.caches.values(), eager.memory.caches.values(), strict=True):
         torch.testing.assert_close(actual[:-1], expected[:-1], atol=1e-4, rtol=1e-4)
         assert actual[-1].any()  # the padding's page
 
@@ -110,7 +111,10 @@ def check_logits(model, folder, bound):
     ids = torch.randint(400, (40,)).tolist()
     expected = oracle(folder)(torch.tensor([ids])).logits[0]
     for start, end in (0, 30), (30, 38), (38, 39), (39, 40):
-        logits = model.forward([Chunk(ids[start:end], start, [3, 1])])
+        chunk = Chunk(ids[start:end], start, [3, 1], window_pages=[0, 2] if model.capacity.num_window_pages else [])
+        if model.capacity.num_states:
+            chunk = chunk._replace(state_slot=1 if start else NO_SLOT, saved_states=[(end, 1)])
+        logits = model.forward([chunk])
         assert (logits[0].float().cpu() - expected[end - 1]).abs().max() < bound
 
 

@@ -13,7 +13,7 @@ from common.errors import StartupError
 from tests.support.bare import build_model
 from tests.support.checkpoints import save_tiny
 from tests.support.devices import ON_GPU
-from worker.kernels.reference import ReferenceKernels
+from worker.kernels.reference.backend import ReferenceKernels
 from worker.kernels.shard import Shard
 from worker.models.families import describe
 from worker.models.parameters import Precision, load_parameters

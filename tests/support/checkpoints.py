@@ -20,6 +20,7 @@ FLAN_T5 = "google/flan-t5-small"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 VOCAB_SIZE = 403
+LEARNED_BUFFERS = "e_score_correction_bias", "expert_bias", "layer_scalar"
 TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}"
     "{% if message.role == 'intruder' %}{{ raise_exception('unknown role') }}{% endif %}"
@@ -95,9 +96,13 @@ def save_tiny(
 
 def disturbed(model):
     """Add noise to every parameter, including norms and biases, which start as ones and zeros."""
+    learned_buffers = [buffer for name, buffer in model.named_buffers() if name.endswith(LEARNED_BUFFERS)]
     with torch.no_grad():
-        for parameter in model.parameters():
+        for parameter in [*model.parameters(), *learned_buffers]:
             parameter.add_(torch.randn_like(parameter) * 0.15)
+        for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):  # or a recurrent state would be forgotten within a few tokens
+                parameter.sub_(4)
     return model
 
 

@@ -3,8 +3,8 @@
 import torch
 
 from worker.kernels.batch import BatchBuffers, Chunk
-from worker.kernels.interface import AttentionConfig
-from worker.kernels.reference import ReferenceKernels
+from worker.kernels.operands import AttentionConfig
+from worker.kernels.reference.backend import ReferenceKernels
 
 calls = []
 

@@ -2,14 +2,19 @@
 
 import math
 import random
+from functools import partial
 
 import torch
 
-from worker.kernels.batch import BatchBuffers, Chunk
-from worker.kernels.reference import ReferenceKernels
+from worker.kernels.batch import NO_SLOT, BatchBuffers, Chunk
+from worker.kernels.operands import Activation, Convolution, Recurrence, ScanInputs
+from worker.kernels.reference.backend import ReferenceKernels
 
 CPU = torch.device("cpu")
 REFERENCE = ReferenceKernels(CPU, torch.float32)
+# Every activation with and without a gate, but for the one that needs a gate.
+ACTIVATIONS = [(activation, gated) for activation in Activation for gated in (False, True)]
+ACTIVATIONS.remove((Activation.CLAMPED_SWIGLU, False))
 CHUNK_LENGTHS = [1, 1, 2, 17, 150]
 
 
@@ -50,7 +55,7 @@ def attend_in_steps(kernels, heads, sequences, seed, spans=(), rotates=True):
     rotary_table = _rotary_table(heads).to(kernels.device)
     heads = heads.to(kernels.device)
     buffers = BatchBuffers(1000, len(sequences), max_pages, kernels.device)
-    outputs = [torch.full((length, heads.widths[0]), torch.nan) for length in lengths]
+    outputs = [torch.full((length, heads.num_query_heads * heads.value_size), torch.nan) for length in lengths]
 
     for chunks in _random_steps(rng, lengths, page_lists, spans):
         qkv = torch.cat([sequences[index][chunk.start : chunk.end] for index, chunk in chunks.items()])
@@ -63,7 +68,8 @@ def attend_in_steps(kernels, heads, sequences, seed, spans=(), rotates=True):
 
 
 def _rotary_table(heads):
-    angles = torch.outer(torch.arange(400.0), torch.linspace(1, 0.01, heads.size // 2))
+    num_pairs = (heads.size - heads.latent_size) // 2
+    angles = torch.outer(torch.arange(400.0), torch.linspace(1, 0.01, num_pairs))
     return torch.stack([angles.cos(), angles.sin()], dim=1)
 
 
@@ -87,7 +93,7 @@ def _random_chunk(rng, start, length, pages, spans):
 
 
 def _attend(kernels, heads, qkv, rotary, batch, cache):
-    out = qkv.new_empty(len(qkv), heads.widths[0])
+    out = qkv.new_empty(len(qkv), heads.num_query_heads * heads.value_size)
 
     def forward(batch):
         kernels.rotate_and_cache(qkv, heads, rotary, batch, cache)
@@ -95,3 +101,42 @@ def _attend(kernels, heads, qkv, rotary, batch, cache):
 
     kernels.run(forward, batch)
     return out.float().cpu()
+
+
+def recur_in_steps(kernels, lengths, seed, *, delta_rule, key_size=7, value_size=35):
+    """Convolve and then scan the same random sequences, in random chunks and batches, with states that start as NaN."""
+    generator = torch.Generator().manual_seed(0)
+
+    def random_floats(*shape):
+        return torch.randn(shape, generator=generator).to(kernels.device)
+
+    widths = [2 * key_size, 2 * key_size, 4 * value_size]
+    convolution = Convolution(random_floats(4, sum(widths)) / 8, random_floats(sum(widths)) / 8, Activation.SILU)
+    recurrence = Recurrence(4, 2, key_size, value_size, random_floats(4).abs() / 9, random_floats(4), random_floats(4))
+    sequences = [random_floats(length, sum(widths) + 8).to(kernels.dtype) for length in lengths]
+    num_slots = 2 * len(lengths)
+    conv_states = torch.full((num_slots, 3, sum(widths)), torch.nan, device=kernels.device)
+    states = torch.full((num_slots, *kernels.state_shape(recurrence)), torch.nan, device=kernels.device)
+
+    def forward(x, convolved, out, batch):
+        qkv, steps, betas = x.split([sum(widths), 4, 4], dim=1)
+        kernels.convolve(qkv, convolution, batch, conv_states, convolved)
+        inputs = ScanInputs(*convolved.split(widths, dim=1), steps, betas if delta_rule else None)
+        kernels.scan(inputs, recurrence, batch, states, out)
+
+    rng = random.Random(seed)
+    buffers = BatchBuffers(1000, len(lengths), 1, kernels.device)
+    slots = [NO_SLOT] * len(lengths)
+    outputs = [[] for _ in lengths]
+    for chunks in _random_steps(rng, lengths, [[0]] * len(lengths), spans=()):
+        for index, chunk in chunks.items():
+            slot = 2 * index + rng.randrange(2)  # which may be the one that it reads
+            chunks[index] = chunk._replace(state_slot=slots[index], saved_states=[(chunk.end, slot)])
+            slots[index] = slot
+        x = torch.cat([sequences[index][chunk.start : chunk.end] for index, chunk in chunks.items()])
+        convolved = x.new_empty(len(x), sum(widths))
+        out = x.new_empty(len(x), widths[2])
+        kernels.run(partial(forward, x, convolved, out), buffers.fill(list(chunks.values())))
+        for index, part in zip(chunks, out.split([len(chunk.tokens) for chunk in chunks.values()]), strict=True):
+            outputs[index].append(part.float().cpu())
+    return torch.cat([part for parts in outputs for part in parts])

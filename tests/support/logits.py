@@ -2,32 +2,81 @@
 
 import torch
 
-from worker.kernels.batch import Chunk
+from worker.engine.scheduler import UNLIMITED, Scheduler, Work
+from worker.engine.sequence import SequenceState
+
+
+class _Texts:
+    """Takes known texts through a model as the scheduler plans it, and compares the logits with a reference's."""
+
+    def __init__(self, model, reference):
+        self.model = model
+        self.reference = reference
+        self.scheduler = Scheduler(model.capacity)
+        self.texts = {}
+        self.errors = []
+
+    def add(self, text, prompt_length):
+        sequence = SequenceState(str(len(self.texts)), text[:prompt_length])
+        self.texts[sequence] = text, self.reference(torch.tensor([text])).logits[0]
+        self.scheduler.add(sequence)
+        return sequence
+
+    def step(self, limit=UNLIMITED, num_right_drafts=None):
+        """Run a step of at most `limit` tokens. Any right drafts are followed by a wrong one."""
+        self.scheduler.step_limit = limit
+        plan = self.scheduler.plan()
+        chunks = []
+        for sequence, count in plan:
+            drafts = []
+            if num_right_drafts is not None:
+                drafts = self.texts[sequence][0][len(sequence.tokens) :][: num_right_drafts + 1]
+                drafts[-1] ^= 1
+                assert self.scheduler.cache.try_to_add_drafts(sequence, len(drafts), spare=0)
+            num_logits = 1 + len(drafts) if count == sequence.num_pending else 0
+            chunks.append(sequence.next_chunk(count, drafts, num_logits=num_logits))
+
+        logits = self.model.forward(chunks).float().cpu()
+        for work, rows in zip(plan, logits.split([chunk.num_logits for chunk in chunks]), strict=True):
+            self.scheduler.record(work)
+            for index, row in enumerate(rows[: 1 + (num_right_drafts or 0)]):
+                if index:
+                    self.scheduler.record(Work(work.sequence, 1))
+                self._check_and_append(work.sequence, row)
+
+    def _check_and_append(self, sequence, logits):
+        text, expected = self.texts[sequence]
+        length = len(sequence.tokens)
+        self.errors.append((logits - expected[length - 1]).abs().max())
+        sequence.tokens.append(text[length])
 
 
 def worst_error(model, reference, ids):
-    """Return the largest error over two sequences of 150 tokens, cut from `ids`, that share their first 64."""
-    other = ids[:64] + ids[100:186]
-    ids = ids[:150]
-    expected, expected_other = reference(torch.tensor([ids, other])).logits
-    pages = list(range(20, 0, -2))
-    errors = []
+    """Return the largest error through prefill, chunks, decode, a shared prefix, drafts and preemption.
 
-    def compare(chunks, *wanted):
-        logits = model.forward(chunks).float().cpu()
-        assert len(logits) == len(wanted)
-        errors.extend((row - right).abs().max() for row, right in zip(logits, wanted, strict=True))
+    The texts have 150 tokens, and are cut from 186 `ids`.
+    """
+    texts = _Texts(model, reference)
+    scheduler = texts.scheduler
+    whole = texts.add(ids[:150], prompt_length=149)
+    whole.salt(0, b"apart")
+    texts.step()
+    scheduler.remove(whole)
 
-    compare([Chunk(ids, 0, range(30, 40))], expected[-1])
-    compare([Chunk(ids[:7], 0, pages, num_logits=0)])
-    compare([Chunk(ids[7:70], 7, pages)], expected[69])
+    first = texts.add(ids[:150], prompt_length=72)
+    texts.step(limit=7)
+    texts.step()
     # A decode beside a prompt that starts from the first one's pages.
-    sharing = pages[: 64 // model.capacity.page_size] + list(range(41, 47))
-    compare([Chunk(ids[70:71], 70, pages), Chunk(other[64:120], 64, sharing)], expected[70], expected_other[119])
-    for position, other_position in zip(range(71, 83), range(120, 132), strict=True):
-        chunks = [Chunk([other[other_position]], other_position, sharing), Chunk([ids[position]], position, pages)]
-        compare(chunks, expected_other[other_position], expected[position])
-    return torch.stack(errors).max()
+    second = texts.add(ids[:64] + ids[100:186], prompt_length=120)
+    texts.step()
+    assert second.num_cached == 64 - 64 % model.capacity.page_size
+    for num_right_drafts in None, None, 2, None, 0, 3, None, None:
+        texts.step(num_right_drafts=num_right_drafts)
+    scheduler.restart(first)
+    for _ in range(3):
+        texts.step()
+    assert len(texts.errors) == 36
+    return torch.stack(texts.errors).max()
 
 
 def assert_as_transformers(tokens, reference, prompt, atol=2e-4, **inputs):

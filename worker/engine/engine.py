@@ -315,8 +315,7 @@ class Engine:
     def _recover_from_oom(self) -> None:
         """Have what was not finished done again in smaller steps. A step of one token fails its sequence."""
         scheduler = self.scheduler
-        for sequence in scheduler.running:  # one that got no token needs its last logits again
-            sequence.num_computed = min(sequence.num_computed, len(sequence.tokens) - 1)
+        scheduler.rewind()
         if scheduler.step_limit > 1:
             num_tokens = sum(work.num_tokens for work in self._plan)
             scheduler.step_limit = max(1, min(num_tokens, scheduler.step_limit) // 2)

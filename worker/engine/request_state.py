@@ -77,22 +77,13 @@ class RequestState:
     def next_chunk(self, num_tokens: int, drafts: list[int]) -> Chunk:
         """Return the model's input for its next `num_tokens` tokens, followed by `drafts`."""
         sequence = self.sequence
-        start = sequence.num_computed
         if sequence.is_scoring:
             num_logits = num_tokens
         elif num_tokens == sequence.num_pending:
             num_logits = 1
         else:  # its prompt goes on in the next step
             num_logits = 0
-        chunk = Chunk(
-            tokens=sequence.tokens[start : start + num_tokens] + drafts,
-            start=start,
-            pages=sequence.pages,
-            num_logits=num_logits + len(drafts),
-            length=len(sequence.tokens),
-            adapter=sequence.adapter,
-            context=self._context,
-        )
+        chunk = sequence.next_chunk(num_tokens, drafts, num_logits=num_logits + len(drafts), context=self._context)
         mm_inputs = self._context.mm_inputs
         return mm_inputs.add_to(chunk) if mm_inputs else chunk
 

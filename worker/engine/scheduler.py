@@ -10,7 +10,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from common.generation import Budget
-from worker.engine.page_allocator import OutOfPages, PageAllocator
+from worker.engine.cache.manager import CacheManager
 from worker.engine.sequence import Priority, SequenceState
 from worker.models.interface import Capacity
 
@@ -49,22 +49,22 @@ class Scheduler:
 
     def __init__(self, capacity: Capacity, *, share_prefixes: bool = True) -> None:
         self.capacity = capacity
-        self.allocator = PageAllocator(capacity.num_pages)
+        self.cache = CacheManager(capacity, share_prefixes)
+        self.allocator = self.cache.allocator
         self.waiting: list[SequenceState] = []  # these hold no pages
         self.running: list[SequenceState] = []
         self.num_admissions = 0
         self.num_preemptions = 0
         self.num_background_tokens = 0
         self.step_limit = UNLIMITED  # in tokens: lowered when a step runs out of memory
-        self._share_prefixes = share_prefixes
 
     def add(self, sequence: SequenceState) -> None:
+        self.cache.note_branch_points(sequence, self.running + self.waiting)
         insort(self.waiting, sequence, key=_PRIORITY)
 
     def remove(self, sequence: SequenceState) -> None:
         self._list_of(sequence).remove(sequence)
-        self.allocator.release(sequence.pages)
-        sequence.pages = []
+        self.cache.release(sequence)
         sequence.num_computed = 0
         sequence.model_state.clear()
 
@@ -73,12 +73,21 @@ class Scheduler:
         self.remove(sequence)
         self.waiting = sorted([sequence, *self.waiting], key=_PRIORITY)
 
+    def rewind(self) -> None:
+        """Have the running sequences do again what a failed step has left unfinished."""
+        for sequence in self.running[::-1]:
+            if self.cache.can_rewind:  # one that got no token needs its last logits again
+                sequence.num_computed = min(sequence.num_computed, len(sequence.tokens) - 1)
+            else:
+                self.restart(sequence)
+
     def reprioritize(self, sequence: SequenceState, priority: Priority) -> None:
         sequence.priority = priority
         self._list_of(sequence).sort(key=_PRIORITY)
 
     def plan(self) -> list[Work]:
         """List the next step's work: decodes first, then chunks of prompts. Those with one adapter are together."""
+        self.cache.settle(self.running)
         self._grow_running()
         self._admit_waiting()
         plan: list[Work] = []
@@ -95,6 +104,7 @@ class Scheduler:
                     tokens_left = max(0, tokens_left - count)
             if priority is Priority.ALONE:
                 break
+        self.cache.extend([(sequence, sequence.num_computed + count) for sequence, count in plan])
         return sorted(plan, key=lambda work: (work.sequence.is_prefilling, work.sequence.adapter))
 
     def schedule_drafts(self, plan: list[Work], num_proposed: list[int]) -> list[int]:
@@ -119,7 +129,7 @@ class Scheduler:
         if sequence.priority is Priority.BACKGROUND:
             self.num_background_tokens += work.num_tokens
         for index in range(full_pages_before, sequence.num_computed // page_size):
-            self.allocator.add_to_cache(sequence.pages[index], sequence.page_hashes(page_size)[index])
+            self.cache.add_to_cache(sequence, index)
 
     def budget(self, priority: Priority) -> Budget:
         """Say how much new work of a priority the next step could take. Work of a lower one would make way."""
@@ -154,15 +164,8 @@ class Scheduler:
 
     def _reserve_for_drafts(self, sequence: SequenceState, count: int) -> bool:
         """Give a sequence the pages for some drafts, if it has the highest priority here and they can be spared."""
-        if sequence.priority is not self.running[0].priority:
-            return False
-        num_new = self.capacity.pages_for(len(sequence.tokens) + count) - len(sequence.pages)
-        if num_new > 0:
-            try:
-                sequence.pages += self.allocator.take(num_new, spare=len(self.running))
-            except OutOfPages:
-                return False
-        return True
+        has_highest_priority = sequence.priority is self.running[0].priority
+        return has_highest_priority and self.cache.try_to_add_drafts(sequence, count, spare=len(self.running))
 
     def _grow_running(self) -> None:
         """Give a page to each sequence whose new token needs one, at the cost of the last in line."""
@@ -173,6 +176,8 @@ class Scheduler:
                 self._preempt_last()
             if sequence.pages:  # or else it was the last in line itself
                 sequence.pages += self.allocator.take(1)
+        while self.cache.windows and not self.cache.windows.has_room(self.running):
+            self._preempt_last()
 
     def _admit_waiting(self) -> None:
         """Start waiting sequences while the next step can prefill them, preempting those of a lower priority."""
@@ -180,7 +185,7 @@ class Scheduler:
             ahead = [other for other in self.running if other.priority <= sequence.priority]
             if _num_to_prefill(ahead) >= self.capacity.max_prefill_tokens:
                 return
-            if self._prefix_is_coming(sequence, ahead):
+            if self.cache.prefix_is_coming(sequence, ahead):
                 continue
             while not self._try_to_start(sequence):
                 can_preempt = len(self.running) > len(ahead)
@@ -188,39 +193,9 @@ class Scheduler:
                     return
                 self._preempt_last()
 
-    def _reusable_hashes(self, sequence: SequenceState) -> list[bytes]:
-        """Return the hashes of the pages that a sequence may take from the prefix cache."""
-        if not self._share_prefixes:
-            return []
-        # A position whose logits are needed must be computed: the last, and those still to be scored.
-        num_reusable = len(sequence.tokens) - 1 if sequence.num_scored is None else sequence.num_scored
-        page_size = self.capacity.page_size
-        return sequence.page_hashes(page_size)[: num_reusable // page_size]
-
-    def _prefix_is_coming(self, sequence: SequenceState, others: list[SequenceState]) -> bool:
-        """Say whether another sequence is about to compute the first page that this one lacks."""
-        hashes = self._reusable_hashes(sequence)
-        index = len(self.allocator.find(hashes))
-        if index == len(hashes):
-            return False
-        page_size = self.capacity.page_size
-        for other in others:
-            is_still_to_compute = other.num_computed // page_size <= index < len(other.tokens) // page_size
-            if is_still_to_compute and other.page_hashes(page_size)[index] == hashes[index]:
-                return True
-        return False
-
     def _try_to_start(self, sequence: SequenceState) -> bool:
-        if len(self.running) >= self.capacity.max_sequences:
+        if len(self.running) >= self.capacity.max_sequences or not self.cache.try_to_start(sequence, self.running):
             return False
-        shared = self.allocator.find(self._reusable_hashes(sequence))
-        num_new = self.capacity.pages_for(len(sequence.tokens)) - len(shared)
-        try:
-            # Leave each running sequence a page to grow by, or the newcomer would be preempted at once.
-            sequence.pages = self.allocator.take(num_new, shared, spare=len(self.running))
-        except OutOfPages:
-            return False
-        sequence.num_computed = len(shared) * self.capacity.page_size
         if sequence.num_cached is None:
             sequence.num_cached = sequence.num_computed
         self.num_admissions += 1

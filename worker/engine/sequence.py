@@ -7,6 +7,8 @@ from enum import IntEnum
 from hashlib import blake2b
 from typing import Any
 
+from worker.kernels.batch import NO_SLOT, Chunk
+
 
 class Priority(IntEnum):
     ALONE = 0  # nothing else is computed meanwhile
@@ -21,6 +23,10 @@ class SequenceState:
     priority: Priority = Priority.INTERACTIVE
     adapter: int = 0
     pages: list[int] = field(default_factory=list)
+    window_pages: list[int] = field(default_factory=list)
+    states: dict[int, int] = field(default_factory=dict)  # slots of recurrent states, by the length that each is at
+    resume_points: set[int] = field(default_factory=set)  # lengths at which other sequences are likely to branch off
+    last_snapshot: tuple[int, bytes] | None = None  # the length and hash of the last state that it has cached
     num_computed: int = 0  # tokens whose keys and values are in `pages`
     num_cached: int | None = None  # tokens found in the prefix cache at its first admission
     num_scored: int | None = None  # while its prompt is being scored: the positions whose logits have been seen
@@ -42,6 +48,21 @@ class SequenceState:
     def is_scoring(self) -> bool:
         """Whether its prompt's logprobs are being computed."""
         return self.num_scored is not None
+
+    def next_chunk(self, num_tokens: int, drafts: list[int], **fields: Any) -> Chunk:
+        """Return the model's input for its next tokens, followed by `drafts`. `fields` are further ones of `Chunk`."""
+        start = self.num_computed
+        return Chunk(
+            tokens=self.tokens[start : start + num_tokens] + drafts,
+            start=start,
+            pages=self.pages,
+            length=len(self.tokens),
+            adapter=self.adapter,
+            window_pages=self.window_pages,
+            state_slot=self.states.get(start, NO_SLOT),
+            saved_states=[(length, slot) for length, slot in self.states.items() if length > start],
+            **fields,
+        )
 
     def salt(self, position: int, salt: bytes) -> None:
         """Say that the keys and values from here on depend on more than the tokens."""

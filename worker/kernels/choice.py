@@ -8,8 +8,9 @@ from contextlib import contextmanager
 import torch
 
 from common.errors import StartupError, first_line
-from worker.kernels.interface import AttentionConfig, Kernels, Norm
-from worker.kernels.reference import ReferenceKernels
+from worker.kernels.interface import Kernels
+from worker.kernels.operands import AttentionConfig, Norm
+from worker.kernels.reference.backend import ReferenceKernels
 from worker.kernels.shard import Shard
 
 log = logging.getLogger(__name__)
@@ -36,13 +37,16 @@ def choose_kernels(
     name: str | None,
     device: torch.device,
     dtype: torch.dtype,
-    heads: AttentionConfig,
+    heads: Sequence[AttentionConfig],
     num_threads: int,
     graph_sizes: Sequence[int],
     shard: Shard,
     cache_dtype: torch.dtype | None = None,
 ) -> Kernels:
-    """Build the kernels that `name` asks for, or else the fastest for the device. `dtype` is that of the weights."""
+    """Build the kernels that `name` asks for, or else the fastest for the device.
+
+    `dtype` is that of the weights, and `heads` are those of each layer that has attention.
+    """
     torch.set_num_threads(num_threads)
     wanted = name or device.type
     if cache_dtype and wanted != "cuda":
@@ -78,7 +82,7 @@ def _cpu_kernels(device: torch.device, num_threads: int, shard: Shard) -> Kernel
 def _cuda_kernels(
     device: torch.device,
     dtype: torch.dtype,
-    heads: AttentionConfig,
+    heads: Sequence[AttentionConfig],
     graph_sizes: Sequence[int],
     shard: Shard,
     cache_dtype: torch.dtype | None,
@@ -87,8 +91,8 @@ def _cuda_kernels(
     from worker.kernels.cuda.backend import CudaKernels
 
     use_flash = False
-    if not cache_dtype:  # flash-attn cannot read an FP8 cache
-        use_flash = bool(shard.all_reduce_min(flash.is_usable(heads, device, dtype)))
+    if heads and not cache_dtype:  # flash-attn cannot read an FP8 cache
+        use_flash = bool(shard.all_reduce_min(flash.is_usable(heads[0], device, dtype)))
     return CudaKernels(device, dtype, shard, graph_sizes, use_flash, cache_dtype)
 
 

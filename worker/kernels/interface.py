@@ -1,101 +1,34 @@
-"""The operations that every set of kernels implements, and the layers that they take."""
+"""The operations that every set of kernels implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from enum import IntEnum
 from functools import partial
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from worker.kernels.batch import ForwardBatch
+from worker.kernels.operands import (
+    Activation,
+    AttentionConfig,
+    Blocks,
+    Convolution,
+    ExpertRows,
+    Linear,
+    Norm,
+    Recurrence,
+    Routing,
+    ScanInputs,
+)
 from worker.kernels.shard import UNSHARDED, Shard
-
-
-class Activation(IntEnum):
-    NONE = 0
-    RELU = 1
-    SILU = 2
-    GELU = 3
-    GELU_TANH = 4
-
-
-@dataclass(frozen=True)
-class Linear:
-    """A layer that computes `activation(x @ weight.T + bias)`.
-
-    A gated layer stacks its gate's rows on those of its up projection, and computes `activation(gate) * up`.
-    """
-
-    weight: Any  # a Matrix, until `Kernels.prepare` gives it the kernels' layout
-    bias: Tensor | None = None
-    activation: Activation = Activation.NONE
-    gated: bool = False
-    num_members: int = 1  # layers of one shape that are stacked in `weight`, as experts are. They have no bias
-    row_bias: Tensor | None = None  # [tokens, outputs] a further bias, from LoRA. It is set after `prepare`
-
-    @property
-    def num_parts(self) -> int:
-        """The number of projections that are stacked in each member: gate and up, or just one."""
-        return 2 if self.gated else 1
-
-
-class Blocks(NamedTuple):
-    """Assigns blocks of rows to the members of a stacked layer, for the grouped GEMM of experts and LoRA adapters.
-
-    A row that is in no block is left alone.
-    """
-
-    table: Tensor  # [blocks, 3] a member, a first row, and a count of rows from 0 to `Kernels.block_rows`
-    most_rows: int  # the most that any one block can have
-
-
-@dataclass(frozen=True)
-class Norm:
-    """LayerNorm or RMSNorm."""
-
-    weight: Tensor  # float32, as `bias` is
-    bias: Tensor | None
-    eps: float
-    centered: bool  # LayerNorm subtracts the mean; RMSNorm does not
-    num_groups: int = 1  # equal parts of a row that are normalized separately, as heads are in QK-norm
-
-
-@dataclass(frozen=True)
-class AttentionConfig:
-    """The numbers of query heads and KV heads, the size of a head, and how scores are computed."""
-
-    num_query_heads: int
-    num_kv_heads: int
-    size: int
-    scale: float
-    window: int = 0  # sliding window: how many positions a token attends to, its own included; 0 for all
-    softcap: float = 0.0  # scores become `softcap * tanh(score / softcap)`
-    slopes: Tensor | None = None  # ALiBi: what each query head's score loses by a position of distance, in float32
-
-    def to(self, device: torch.device) -> "AttentionConfig":
-        if self.slopes is None:
-            return self
-        return replace(self, slopes=self.slopes.to(device, torch.float32))
-
-    @property
-    def group_size(self) -> int:
-        """The number of query heads that share each KV head."""
-        return self.num_query_heads // self.num_kv_heads
-
-    @property
-    def widths(self) -> list[int]:
-        """The widths of the queries, keys and values, which lie side by side in a row of `qkv`."""
-        return [count * self.size for count in (self.num_query_heads, self.num_kv_heads, self.num_kv_heads)]
 
 
 class Kernels(ABC):
     """One implementation of the decoder's operations.
 
     Operations write into `out` and keep no result, so that a forward pass can be recorded and replayed.
-    Activations are contiguous `[tokens, width]` tensors of `self.dtype`.
+    Activations are `[tokens, width]` tensors of `self.dtype`. Those of `embed`, `select`, `linear` and the experts'
+    operations are contiguous, as attention's result is. The others may be some of a wider tensor's columns.
     """
 
     name: str
@@ -146,6 +79,10 @@ class Kernels(ABC):
         """Return the shape of one layer's keys and values for one page."""
 
     @abstractmethod
+    def state_shape(self, recurrence: Recurrence) -> tuple[int, ...]:
+        """Return the shape of one layer's recurrent state for one sequence, which is float32."""
+
+    @abstractmethod
     def run(self, forward: Callable[[ForwardBatch], None], batch: ForwardBatch) -> None:
         """Run `forward` on the batch, or replay a recording of it.
 
@@ -163,11 +100,23 @@ class Kernels(ABC):
 
     @abstractmethod
     def norm(self, x: Tensor, norm: Norm, out: Tensor, *, add: bool = False) -> None:
-        """Normalize each row. `out` may be `x`, and then also be only some of a tensor's columns."""
+        """Normalize each row. `out` may be `x`."""
+
+    @abstractmethod
+    def scale(self, x: Tensor, factor: float, out: Tensor, *, add: bool = False) -> None:
+        """Write or add `x * factor` to `out`, which may be `x`."""
+
+    @abstractmethod
+    def gate(self, x: Tensor, gate: Tensor, activation: Activation, out: Tensor) -> None:
+        """Write `x * activation(gate)` to `out`, which may be either. A gate of one column scales whole rows."""
 
     @abstractmethod
     def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False, blocks: Blocks | None = None) -> None:
         """Apply a layer. With `add`, the result is added to `out`, as a residual branch is."""
+
+    @abstractmethod
+    def linear_by_head(self, x: Tensor, layer: Linear, out: Tensor) -> None:
+        """Cut the rows of `x` and `out` into a head for each member, and multiply each by its own float weight."""
 
     @abstractmethod
     def rotate_and_cache(
@@ -175,9 +124,30 @@ class Kernels(ABC):
     ) -> None:
         """Apply rotary embeddings (RoPE) to queries and keys in place, then write keys and values to their pages.
 
-        `rotary` is `[tokens, 2, heads.size // 2]` in float32: cosines, then sines.
+        `rotary` is `[tokens, 2, pairs]` in float32: cosines, then sines. It turns the end of each head, where the first
+        numbers of all pairs come before the second. If `qkv` has only the queries, nothing is cached.
         """
 
     @abstractmethod
     def attend(self, qkv: Tensor, heads: AttentionConfig, batch: ForwardBatch, cache: Tensor, out: Tensor) -> None:
-        """Attend from each token to the cached positions of its sequence, up to its `last_visible`."""
+        """Attend from each token's queries to the cached positions of its sequence, up to its `last_visible`."""
+
+    @abstractmethod
+    def convolve(self, x: Tensor, convolution: Convolution, batch: ForwardBatch, states: Tensor, out: Tensor) -> None:
+        """Convolve each sequence's rows. `states` is `[slots, taps - 1, channels]`, and is used as in `scan`."""
+
+    @abstractmethod
+    def scan(self, x: ScanInputs, recurrence: Recurrence, batch: ForwardBatch, states: Tensor, out: Tensor) -> None:
+        """Run a recurrence over each sequence, from the slot in `state_reads`, saving to those in `state_writes`."""
+
+    @abstractmethod
+    def route(self, logits: Tensor, routing: Routing, experts: Tensor, weights: Tensor) -> None:
+        """Choose each token's experts (int32) and their weights (float32). Both are `[tokens, top_k]`."""
+
+    @abstractmethod
+    def dispatch(self, x: Tensor, experts: Tensor, local_experts: range, out: ExpertRows) -> None:
+        """Copy each token to a row for each of its experts that this shard has, sorted by expert."""
+
+    @abstractmethod
+    def combine(self, rows: Tensor, row_indices: Tensor, weights: Tensor | None, out: Tensor) -> None:
+        """Sum each token's rows, by their weights if there are any."""

@@ -1,6 +1,7 @@
 """Sizes the KV cache. On an accelerator, a profiling run of the largest step shows how much memory is left for it."""
 
 import gc
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -14,6 +15,7 @@ from worker.engine.sampling.sampler import sample
 from worker.kernels.batch import Chunk
 from worker.kernels.interface import Kernels
 from worker.loading.options import Options
+from worker.models.cache import CacheCost
 from worker.models.decoder import Decoder
 from worker.models.interface import Capacity
 
@@ -23,6 +25,12 @@ COSTLIEST_SAMPLING = SamplingParams(temperature=1.0, top_p=0.9, typical_p=0.9)
 MIN_PREFILL_TOKENS = 64  # below this, it is the number of sequences that should give way
 MIN_CACHE_TOKENS = 2
 UNLIMITED_BYTES = 2**62
+# The most of the cache's memory that recurrent states and window pages take, beside layers with full attention.
+STATES_SHARE = 1 / 2
+WINDOW_SHARE = 2 / 3
+SPARE_STATES = 8
+
+log = logging.getLogger(__name__)
 
 
 def capacity_without_cache(options: Options, page_size: int, context: int) -> Capacity:
@@ -53,15 +61,56 @@ def with_cache(capacity: Capacity, free_pages: int, options: Options) -> Capacit
 
 
 def fit_decoder(
-    make_decoder: DecoderFactory, kernels: Kernels, page_bytes: int, capacity: Capacity, options: Options
+    make_decoder: DecoderFactory, kernels: Kernels, cost: CacheCost, capacity: Capacity, options: Options
 ) -> Decoder:
     """Make a decoder whose KV cache fits in the memory that is free on every shard."""
     if needs_profiling(kernels):
         available_bytes = _profile(make_decoder, kernels, capacity, options)
     else:
         available_bytes = free_bytes(options)
-    free_pages = kernels.shard.all_reduce_min(max(0, available_bytes) // page_bytes)
-    return make_decoder(with_cache(capacity, free_pages, options))
+    available_bytes = kernels.shard.all_reduce_min(max(0, available_bytes))
+    return make_decoder(divide_memory(capacity, available_bytes, cost, options))
+
+
+def divide_memory(capacity: Capacity, available_bytes: int, cost: CacheCost, options: Options) -> Capacity:
+    """Divide the cache's share of the memory between recurrent states, window pages and the other pages."""
+    fraction = 1.0 if options.max_batch_total_tokens else options.cache_memory_fraction
+    budget = available_bytes * fraction
+    if cost.state:
+        capacity = _with_states(capacity, affordable=int(budget * STATES_SHARE / cost.state))
+        budget -= capacity.num_states * cost.state
+
+    def with_pages(capacity: Capacity, budget: float, page_bytes: int) -> Capacity:
+        return with_cache(capacity, int(budget / fraction / max(1, page_bytes)), options)
+
+    # Window pages pay only if a sequence can outgrow its window, and fewer of them are needed than of the others.
+    if cost.window_page and capacity.window < capacity.max_length:
+        share = WINDOW_SHARE if cost.page else 0.99
+        num_window_pages = _num_window_pages(capacity, affordable=int(budget * share / cost.window_page))
+        with suppress(StartupError):  # the memory is too short even for one window
+            rest = max(0, budget - num_window_pages * cost.window_page)
+            divided = with_pages(replace(capacity, num_window_pages=num_window_pages), rest, cost.page)
+            if num_window_pages < divided.num_pages:
+                return divided
+    return with_pages(capacity, budget, cost.page + cost.window_page)
+
+
+def _with_states(capacity: Capacity, affordable: int) -> Capacity:
+    """Give each sequence the two slots that a step may need, and one for snapshots. Shrink the batch if need be."""
+    num_states = min(affordable, 3 * capacity.max_sequences + capacity.max_drafting_step + SPARE_STATES)
+    max_sequences = min(capacity.max_sequences, num_states // 2)
+    if not max_sequences:
+        raise StartupError("there is no memory for a recurrent state: free some, or raise --cache-memory-fraction")
+    if max_sequences < capacity.max_sequences:
+        log.warning("The memory for recurrent states limits a batch to %d sequences", max_sequences)
+    return replace(capacity, num_states=num_states, max_sequences=max_sequences)
+
+
+def _num_window_pages(capacity: Capacity, affordable: int) -> int:
+    """Ask for a full batch's windows and as many for the prefix cache, but take at least one sequence's."""
+    per_sequence = capacity.window_pages_per_sequence
+    wanted = 2 * capacity.max_sequences * per_sequence + capacity.window_pages_per_step
+    return max(per_sequence + capacity.window_pages_per_step, min(wanted, affordable))
 
 
 def needs_profiling(kernels: Kernels) -> bool:

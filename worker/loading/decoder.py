@@ -15,19 +15,21 @@ from worker.kernels.interface import Kernels
 from worker.kernels.shard import UNSHARDED, Shard
 from worker.loading.cache_size import capacity_without_cache, fit_decoder
 from worker.loading.options import Options
-from worker.models.decoder import Decoder, page_bytes
+from worker.models.cache import CacheCost
+from worker.models.decoder import Decoder
 from worker.models.interface import Capacity
-from worker.models.inventory import stored_dtype
-from worker.models.parameters import Parameters, Precision, load_parameters
-from worker.models.spec import ModelSpec
-from worker.models.split import TensorParallelSplit
+from worker.models.inventory import Inventory
+from worker.models.loader import Precision
+from worker.models.parameters import Parameters, load_parameters
+from worker.models.spec.model import ModelSpec
+from worker.models.split import local_attention
 from worker.weights.lora import Adapter
 from worker.weights.matrices import QUANTIZERS
 from worker.weights.reader import Weights
 
 DEFAULT_GRAPH_SIZES = 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128
 CACHE_DTYPES: dict[str | None, torch.dtype] = {"fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
-FORMATS_WITH_FLOAT_HEAD = "fp8", "bitsandbytes"
+FORMATS_WITH_FLOAT_HEAD = "fp8", "mxfp4", "bitsandbytes"
 
 log = logging.getLogger(__name__)
 
@@ -53,8 +55,8 @@ def build_decoder(source: DecoderSource, options: Options, shard: Shard = UNSHAR
     capacity = _step_limits(source, options, kernels.page_size)
     make_decoder = partial(Decoder, source.spec, parameters, kernels)
     try:
-        decoder = fit_decoder(make_decoder, kernels, page_bytes(source.spec, kernels), capacity, options)
-        _warm_up(decoder, kernels.graph_sizes, has_adapters=bool(source.adapters))
+        decoder = fit_decoder(make_decoder, kernels, CacheCost.of(parameters.caches), capacity, options)
+        _warm_up(decoder, has_adapters=bool(source.adapters))
     except torch.OutOfMemoryError as error:
         raise StartupError(
             f"the KV cache leaves too little memory on {options.device}: leave out --max-batch-total-tokens, give "
@@ -88,7 +90,7 @@ def _choose_dtype(source: DecoderSource, options: Options) -> torch.dtype:
     if options.dtype:
         requested: torch.dtype = getattr(torch, options.dtype)
         return requested
-    stored = stored_dtype(source.spec, source.weights)
+    stored = Inventory(source.spec, source.weights).stored_dtype()
     if stored == torch.float32 and options.device.type == "cuda":
         return torch.bfloat16
     return stored
@@ -124,7 +126,7 @@ def _names_format(quantize: str, format_name: str) -> bool:
 
 def _build_kernels(source: DecoderSource, options: Options, weight_precision: Precision, shard: Shard) -> Kernels:
     graph_sizes = _graph_sizes(source, options, weight_precision)
-    heads = TensorParallelSplit(source.spec, shard).heads.to(options.device)
+    heads = [local_attention(layer.heads, shard).to(options.device) for layer in source.spec.attention_layers]
     cache_dtype = CACHE_DTYPES.get(options.kv_cache_dtype)
     return choose_kernels(
         options.kernels, options.device, weight_precision.dtype, heads, options.threads, graph_sizes, shard, cache_dtype
@@ -134,7 +136,7 @@ def _build_kernels(source: DecoderSource, options: Options, weight_precision: Pr
 def _graph_sizes(source: DecoderSource, options: Options, weight_precision: Precision) -> list[int]:
     """List the batch sizes for which CUDA graphs are captured."""
     uses_bitsandbytes = "bitsandbytes" in (_quantization_name(source, weight_precision) or "")
-    if uses_bitsandbytes and source.spec.experts:
+    if uses_bitsandbytes and source.spec.has_experts:
         return []  # its experts' products ask the device which rows they have, which a graph cannot do
     requested = DEFAULT_GRAPH_SIZES if options.cuda_graphs is None else options.cuda_graphs
     return sorted({min(size, options.max_batch_size) for size in requested if size})
@@ -162,9 +164,9 @@ def _load_weights(source: DecoderSource, options: Options, weight_precision: Pre
 
 
 def _step_limits(source: DecoderSource, options: Options, page_size: int) -> Capacity:
-    """Add to the options' limits what the model's images and RoPE scaling ask of the scheduler."""
+    """Add to the options' limits what the model's images, windows and RoPE scaling ask of the scheduler."""
     capacity = capacity_without_cache(options, page_size, source.context)
-    capacity = replace(capacity, max_span=source.max_span)
+    capacity = replace(capacity, max_span=source.max_span, window=source.spec.window)
     for rotary in source.spec.rotaries:
         if rotary.steady_length:
             capacity = replace(
@@ -173,11 +175,11 @@ def _step_limits(source: DecoderSource, options: Options, page_size: int) -> Cap
     return capacity
 
 
-def _warm_up(decoder: Decoder, graph_sizes: Sequence[int], has_adapters: bool) -> None:
+def _warm_up(decoder: Decoder, has_adapters: bool) -> None:
     """Run a prefill and a decode step of each size, so that no request waits for a compiler or a graph's capture."""
     decoder.forward([Chunk([0, 0], start=0, pages=[0])])
     adapter_numbers = [0, 1] if has_adapters else [0]
     # The largest graph comes first, so that its memory serves the others.
-    for batch_size in reversed(graph_sizes or [1]):
+    for batch_size in reversed(decoder.graph_sizes or [1]):
         for adapter in adapter_numbers:
             decoder.forward([Chunk([0], start=0, pages=[0], adapter=adapter)] * batch_size)

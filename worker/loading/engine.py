@@ -31,7 +31,7 @@ from worker.models.context import MultimodalInputs
 from worker.models.decoder import Decoder
 from worker.models.draft_heads import count_draft_heads, load_draft_heads
 from worker.models.interface import ModelRunner
-from worker.models.spec import ModelSpec, NotOnDecoder
+from worker.models.spec.model import ModelSpec, NotOnDecoder
 from worker.parallel.runner import TensorParallelRunner
 
 ImageEncoder = Callable[[GenerationRequest], MultimodalInputs]

@@ -1,5 +1,6 @@
 """Opens a checkpoint's tensors, whatever their format."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from common.checkpoints.pretrained import load_config
 from common.images.decoding import VISION
 from common.settings import WorkerSettings
 from worker.models.families import describe
-from worker.models.spec import ModelSpec, NotOnDecoder
+from worker.models.spec.model import ModelSpec, NotOnDecoder
 from worker.weights.formats.detection import detect_format
 from worker.weights.lora import Adapter
 from worker.weights.merged import MergedWeights
@@ -40,13 +41,17 @@ def open_model(checkpoint: Checkpoint, settings: WorkerSettings, *, read_quantiz
 
 def spec_of(config: Any, weights: Weights) -> ModelSpec:
     """Describe a model, or a vision model's language model, for our decoder. Raise NotOnDecoder if it does not fit."""
-    if any(name.endswith("experts.gate_up_proj") for name in weights):
-        raise NotOnDecoder("experts that are stored in one tensor")
-    if config.model_type not in VISION:
-        return describe(config)
-    from worker.loading.vision import describe_language_model  # transformers' models take seconds to import
+    if config.model_type in VISION:
+        from worker.loading.vision import describe_language_model  # transformers' models take seconds to import
 
-    return describe_language_model(config, weights)
+        spec = describe_language_model(config, weights)
+    else:
+        spec = describe(config)
+    # transformers can save a model under its own names for the tensors, and not those that were published.
+    has_stacks = any(re.search(r"experts\.(gate_)?up_proj$", name) for name in weights)
+    if has_stacks and not any(name.endswith(f".{spec.names.moe.router}.weight") for name in weights):
+        raise NotOnDecoder("the names under which its experts are stored")
+    return spec
 
 
 def _open_base(base: Checkpoint, settings: WorkerSettings, read_quantized: bool) -> Weights:

@@ -10,7 +10,7 @@ from transformers import AutoModelForImageTextToText
 from common.images.decoding import VISION, BidirectionalSpan
 from worker.loading.options import Options
 from worker.models.families import describe
-from worker.models.spec import ModelSpec
+from worker.models.spec.model import ModelSpec
 from worker.models.transformers.modules import choose_dtype, load_module
 from worker.weights.reader import Weights, missing_tensor
 

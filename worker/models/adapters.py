@@ -4,7 +4,7 @@ An adapter adds `x @ A.T @ B.T` to a projection. All adapters' A matrices for a 
 B matrices, so two grouped GEMMs (shrink and expand, as in Punica's SGMV) serve the whole batch.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
@@ -15,10 +15,11 @@ from torch.nn.functional import pad
 
 from common.checkpoints.tensor_names import canonical
 from worker.kernels.batch import Chunk
-from worker.kernels.interface import Blocks, Kernels, Linear
+from worker.kernels.interface import Kernels
 from worker.kernels.memory import reserve
+from worker.kernels.operands import Blocks, Linear
 from worker.models.interface import Capacity
-from worker.models.layout import CheckpointLayout, WeightSlice
+from worker.models.slices import WeightSlice
 from worker.weights.lora import Adapter
 
 BLOCKS_MULTIPLE = 4  # the number of blocks is rounded up to this, so that fewer passes are recorded
@@ -34,25 +35,19 @@ class StackedLora(NamedTuple):
     num_outputs: int
 
 
-def load_loras(adapters: Sequence[Adapter], layout: CheckpointLayout, kernels: Kernels) -> list[dict[str, StackedLora]]:
-    """Load the adapters' weights for each layer, by the projection's role.
+def check_adapters(adapters: Sequence[Adapter], adaptable: Iterable[str]) -> None:
+    """Refuse an adapter that changes anything but the projections of these names."""
+    modules = {canonical(name) for name in adaptable}
+    for adapter in adapters:
+        unsupported = [*sorted(set(adapter.modules) - modules), *adapter.copies, *adapter.overwrites]
+        if unsupported:
+            raise adapter.refusal(f"changes {unsupported[0]}")
 
-    An adapter is refused if it changes anything but the projections of attention and of a dense MLP.
-    """
-    readers = [_AdapterReader(adapter) for adapter in adapters]
-    layers = []
-    for index in range(layout.spec.num_layers):
-        loras = {}
-        for role, pieces in layout.pieces(index).items():
-            if layout.spec.experts_of(index) and role in ("mlp_in", "mlp_out"):
-                continue
-            weights = [reader.read_projection(pieces) for reader in readers]
-            if any(weight.rank for weight in weights):
-                loras[role] = _stack(weights, kernels)
-        layers.append(loras)
-    for reader in readers:
-        reader.check_all_read()
-    return layers
+
+def load_lora(adapters: Sequence[Adapter], pieces: list[WeightSlice], kernels: Kernels) -> StackedLora | None:
+    """Load the adapters' weights for a projection, if any of them changes it."""
+    weights = [_read_projection(adapter, pieces) for adapter in adapters]
+    return _stack(weights, kernels) if any(weight.rank for weight in weights) else None
 
 
 class _LoraWeights(NamedTuple):
@@ -66,38 +61,25 @@ class _LoraWeights(NamedTuple):
         return len(self.lora_a)
 
 
-class _AdapterReader:
-    """Reads one adapter's weights for this shard, and keeps track of the modules that are left."""
+def _read_projection(adapter: Adapter, pieces: list[WeightSlice]) -> _LoraWeights:
+    """Read this shard's weights for a projection. A fused one, such as QKV, gets the sum of its parts' ranks."""
+    parts = [_read_piece(adapter, piece) for piece in pieces]
+    lora_a = torch.cat([part.lora_a for part in parts])
+    lora_b = torch.block_diag(*(part.lora_b for part in parts))
+    return _LoraWeights(lora_a, lora_b)
 
-    def __init__(self, adapter: Adapter) -> None:
-        self._adapter = adapter
-        self._unread_modules = set(adapter.modules)
 
-    def read_projection(self, pieces: list[WeightSlice]) -> _LoraWeights:
-        """Read the weights for a projection. A fused one, such as QKV, gets the sum of its parts' ranks."""
-        parts = [self._read_piece(piece) for piece in pieces]
-        lora_a = torch.cat([part.lora_a for part in parts])
-        lora_b = torch.block_diag(*(part.lora_b for part in parts))
-        return _LoraWeights(lora_a, lora_b)
+def _read_piece(adapter: Adapter, piece: WeightSlice) -> _LoraWeights:
+    module = canonical(piece.name)
+    if module in adapter.modules:
+        lora_a, lora_b = adapter.factors(module, piece.num_outputs, piece.num_inputs)
+    else:
+        lora_a = torch.zeros(0, piece.num_inputs)
+        lora_b = torch.zeros(piece.num_outputs, 0)
 
-    def check_all_read(self) -> None:
-        unsupported = [*sorted(self._unread_modules), *self._adapter.copies, *self._adapter.overwrites]
-        if unsupported:
-            raise self._adapter.refusal(f"changes {unsupported[0]}")
-
-    def _read_piece(self, piece: WeightSlice) -> _LoraWeights:
-        module = canonical(piece.name)
-        if module in self._unread_modules:
-            self._unread_modules.remove(module)
-            lora_a, lora_b = self._adapter.factors(module, piece.num_outputs, piece.num_inputs)
-        else:
-            lora_a = torch.zeros(0, piece.num_inputs)
-            lora_b = torch.zeros(piece.num_outputs, 0)
-
-        is_row_parallel = piece.part.dim == 1
-        if is_row_parallel:
-            return _LoraWeights(piece.part.take(lora_a), lora_b)
-        return _LoraWeights(lora_a, piece.part.take(lora_b))
+    if piece.is_row_parallel:
+        return _LoraWeights(piece.part.take(lora_a), lora_b)
+    return _LoraWeights(lora_a, piece.part.take(lora_b))
 
 
 def _stack(weights: list[_LoraWeights], kernels: Kernels) -> StackedLora:

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from common.errors import StartupError
-from worker.kernels.interface import Activation, Linear
+from worker.kernels.operands import Activation, Linear
 from worker.models.decoder import Decoder
-from worker.models.spec import ModelSpec
+from worker.models.spec.model import ModelSpec
 from worker.weights.reader import Weights
 
 Projection = Callable[[Tensor], Tensor]

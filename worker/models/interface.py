@@ -26,6 +26,9 @@ class Capacity:
     max_span: int = 0  # tokens that must be computed together, for which a step may pass `max_prefill_tokens`
     steady_length: int = 0  # a longer sequence has other RoPE frequencies, so its keys differ; 0 for no such length
     recomputes_when_long: bool = False  # a sequence that grows past `steady_length` is recomputed from its start
+    window: int = 0  # the widest sliding window of any layer
+    num_window_pages: int = 0  # the sliding-window layers' own pool; 0 if they use the same pages as the others
+    num_states: int = 0  # slots for a recurrent state: at least two for each sequence, if the model has one
 
     @property
     def max_step_tokens(self) -> int:
@@ -38,6 +41,16 @@ class Capacity:
 
     def pages_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.page_size)
+
+    @property
+    def window_pages_per_sequence(self) -> int:
+        """The most window pages that a sequence needs in a step, beyond those that its new tokens fill."""
+        return self.pages_for(self.window) + 2
+
+    @property
+    def window_pages_per_step(self) -> int:
+        """The most window pages that a step's new tokens fill."""
+        return self.max_step_tokens // self.page_size
 
 
 class ChunkFailed(Exception):

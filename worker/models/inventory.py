@@ -1,37 +1,95 @@
-"""Compares the tensors that a spec needs with those that a checkpoint has."""
+"""Compares the tensors that a spec needs with those that a checkpoint has, before any is loaded."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from functools import reduce
 
 import torch
+from torch import Tensor
 
-from worker.kernels.shard import UNSHARDED
-from worker.models.layout import CheckpointLayout
-from worker.models.spec import Bias, ModelSpec
-from worker.models.split import TensorParallelSplit
+from worker.kernels.operands import Linear
+from worker.kernels.reference.backend import ReferenceKernels
+from worker.models.layers.block import Layer, load_layer
+from worker.models.layers.per_layer_embedding import PerLayerEmbedding
+from worker.models.loader import Precision, Projection, WeightLoader
+from worker.models.slices import WeightSlice
+from worker.models.spec.model import Bias, ModelSpec
+from worker.weights import stacked
 from worker.weights.formats.tensor_names import LAYER_TENSORS, OTHER_TENSORS
 from worker.weights.matrices import TensorSlice
 from worker.weights.reader import Weights
 from worker.weights.unused import TOWERS, refuse_unused
 
-BIASES = {"qkv": Bias.QKV, "attention_out": Bias.ATTENTION_OUT, "mlp_in": Bias.MLP, "mlp_out": Bias.MLP}
 
+class Inventory(WeightLoader):
+    """A dry run of loading the whole model, which reads no weights and notes their names."""
 
-def check_all_used(spec: ModelSpec, weights: Weights) -> None:
-    """Refuse a checkpoint that has tensors which the decoder would drop."""
-    format_name = weights.format.name if weights.format else ""
-    used = {weights.stored_name(name) for name in _tensor_names(spec, format_name) if name in weights}
-    unused = set(weights) - used - spec.tower_tensors
-    refuse_unused(unused, weights, [*TOWERS, *OTHER_TENSORS.get(format_name, ())])
+    def __init__(self, spec: ModelSpec, weights: Weights) -> None:
+        super().__init__(spec, weights, ReferenceKernels(torch.device("cpu"), torch.float32), Precision(torch.float32))
+        self.all_projections: list[Projection] = []
+        self._format_name = weights.format.name if weights.format else ""
+        self._names: set[str] = set()  # of every tensor that would be read, if the checkpoint has it
 
+        names = spec.names
+        self._note_layer(names.head, has_bias=Bias.HEAD in spec.biases)
+        for table in filter(None, [names.embedding, names.position_embedding]):
+            self._names.add(f"{table}.weight")
+        for norm in filter(None, [names.embedding_norm, names.final_norm]):
+            self.norm(norm)
+        if spec.per_layer_size:
+            PerLayerEmbedding(self)
+        layers: list[Layer] = []
+        for index in range(spec.num_layers):
+            layers.append(load_layer(self, index, layers))
 
-def stored_dtype(spec: ModelSpec, weights: Weights) -> torch.dtype:
-    """Find the narrowest type that holds the embedding, the head and every projection exactly."""
-    first_row = TensorSlice(torch.arange(1))
-    embedding_weight = f"{embedding_name(spec, weights)}.weight"
-    embedding = weights.read(embedding_weight, spec.vocab_size, spec.hidden_size, part=first_row)
-    dtypes = {weights.float_dtype(f"{name}.weight") for name, _ in _projections(spec)}
-    return reduce(torch.promote_types, filter(None, dtypes), embedding.dtype)
+    def check_all_used(self) -> None:
+        """Refuse a checkpoint that has tensors which the decoder would drop."""
+        weights = self.weights
+        used = {weights.stored_name(name) for name in self._names if name in weights}
+        unused = set(weights) - used - self.spec.tower_tensors
+        refuse_unused(unused, weights, [*TOWERS, *OTHER_TENSORS.get(self._format_name, ()), *self.spec.spare_tensors])
+
+    def stored_dtype(self) -> torch.dtype:
+        """Find the narrowest type that holds the embedding, the head and every projection exactly."""
+        spec = self.spec
+        embedding_weight = f"{embedding_name(spec, self.weights)}.weight"
+        first_row = TensorSlice(torch.arange(1))
+        embedding = self.weights.read(embedding_weight, spec.vocab_size, spec.hidden_size, part=first_row)
+        names = {f"{spec.names.head}.weight"}
+        for projection in self.all_projections:
+            if not projection.is_exact:  # which keeps its own type
+                names.update(piece.name if piece.member else f"{piece.name}.weight" for piece in projection.pieces)
+        return reduce(torch.promote_types, filter(None, map(self.weights.float_dtype, names)), embedding.dtype)
+
+    def adaptable_names(self) -> set[str]:
+        """Name the projections that a LoRA adapter may change, which are all but the routed experts."""
+        dense = [projection for projection in self.all_projections if not projection.top_k]
+        return {piece.name for projection in dense for piece in projection.pieces}
+
+    def embedding(self, name: str, width: int) -> Linear:
+        self._names.add(f"{self.prefix}{name}.weight")
+        return Linear(weight=None)
+
+    def derived(self, piece: WeightSlice, derive: Callable[[Tensor], Tensor], num_members: int) -> Linear:
+        self._note_layer(self.prefix + piece.name, has_bias=False)
+        return Linear(weight=None)
+
+    def _read_tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        self._names.add(name)
+        return torch.zeros(shape)
+
+    def _read_projection(self, projection: Projection, has_bias: bool) -> None:
+        self.all_projections.append(projection)
+        for piece in projection.pieces:
+            if piece.member:
+                endings = [ending for plain, ending in stacked.ENDINGS.items() if has_bias or plain != ".bias"]
+                self._names.update(piece.name + ending for ending in endings)
+            else:
+                self._note_layer(piece.name, has_bias)
+
+    def _note_layer(self, name: str, has_bias: bool) -> None:
+        self._names.update(f"{name}.{ending}" for ending in ("weight", *LAYER_TENSORS.get(self._format_name, ())))
+        if has_bias:
+            self._names.add(f"{name}.bias")
 
 
 def embedding_name(spec: ModelSpec, weights: Weights) -> str:
@@ -49,45 +107,3 @@ def has_own_head(spec: ModelSpec, weights: Weights) -> bool:
         return True
     embedding = embedding_name(spec, weights)
     return f"{head}.weight" in weights and not weights.are_equal(f"{head}.weight", f"{embedding}.weight")
-
-
-def _tensor_names(spec: ModelSpec, format_name: str) -> Iterator[str]:
-    """Name every tensor that the decoder would read, if the checkpoint has it."""
-    names = spec.names
-    for table in filter(None, [names.embedding, names.position_embedding]):
-        yield f"{table}.weight"
-    for norm in _norms(spec):
-        yield f"{norm}.weight"
-        if Bias.NORM in spec.biases:
-            yield f"{norm}.bias"
-    for name, has_bias in [*_projections(spec), *_routers(spec)]:
-        for suffix in ("weight", *LAYER_TENSORS.get(format_name, ())):
-            yield f"{name}.{suffix}"
-        if has_bias:
-            yield f"{name}.bias"
-
-
-def _norms(spec: ModelSpec) -> Iterator[str]:
-    names = spec.names
-    yield from filter(None, [names.embedding_norm, names.final_norm])
-    in_layer = [names.attention_norm, names.after_attention_norm, names.mlp_norm, names.after_mlp_norm]
-    if spec.qk_norm:
-        in_layer += names.qk_norms
-    for index in range(spec.num_layers):
-        yield from (f"{names.layers}.{index}.{name}" for name in in_layer if name)
-
-
-def _projections(spec: ModelSpec) -> Iterator[tuple[str, bool]]:
-    """Name the head and each layer's projections, and say whether each has a bias."""
-    yield spec.names.head, Bias.HEAD in spec.biases
-    layout = CheckpointLayout(spec, TensorParallelSplit(spec, UNSHARDED))
-    for index in range(spec.num_layers):
-        for role, pieces in layout.pieces(index).items():
-            yield from ((piece.name, BIASES[role] in spec.biases) for piece in pieces)
-
-
-def _routers(spec: ModelSpec) -> Iterator[tuple[str, bool]]:
-    """Name the routers, none of which has a bias."""
-    for index in range(spec.num_layers):
-        if spec.experts_of(index):
-            yield f"{spec.names.layers}.{index}.{spec.names.router}", False

@@ -5,8 +5,7 @@ each branch needs one all-reduce. The embedding and the head are split by vocabu
 """
 
 import math
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -14,102 +13,116 @@ from torch import Tensor
 
 from common.errors import StartupError
 from worker.kernels.batch import Chunk
-from worker.kernels.interface import AttentionConfig, Norm
+from worker.kernels.operands import AttentionConfig, Norm
 from worker.kernels.shard import Shard
-from worker.models.spec import ModelSpec
+from worker.models.spec.model import ModelSpec
 
 VOCAB_ALIGNMENT = 8
 
 
 def check_split(spec: ModelSpec, num_shards: int) -> None:
-    """Refuse a number of shards that does not divide the query heads."""
-    num_heads = spec.heads.num_query_heads
-    if num_heads % num_shards:
-        possible = ", ".join(str(count) for count in range(1, num_heads + 1) if num_heads % count == 0)
+    """Refuse a number of shards that does not divide every layer's heads."""
+    head_counts = {mixer.num_heads for mixer in spec.mixers if mixer}
+    common = math.gcd(*head_counts)
+    if common % num_shards:
+        num_heads = min(count for count in head_counts if count % num_shards)
+        possible = ", ".join(str(count) for count in range(1, common + 1) if common % count == 0)
         raise StartupError(
             f"{num_shards} shards cannot share the model's {num_heads} heads: use --num-shard {possible}"
         )
 
 
-@dataclass(frozen=True)
-class TensorParallelSplit:
-    """One shard's part of the heads, of the MLP and of the vocabulary."""
+def partition(size: int, shard: Shard) -> range:
+    """Return a shard's one of the nearly equal parts of `range(size)`."""
+    return range(size * shard.rank // shard.count, size * (shard.rank + 1) // shard.count)
 
-    spec: ModelSpec
+
+def rows_of_heads(heads: Iterable[int], size: int, dimensions: Tensor | None = None) -> Tensor:
+    """List the rows that some heads have in a projection. `dimensions` picks from each head, or reorders it."""
+    if dimensions is None:
+        dimensions = torch.arange(size)
+    return torch.cat([head * size + dimensions for head in heads])
+
+
+@dataclass(frozen=True)
+class HeadSplit:
+    """One shard's heads, and the KV heads that groups of them share."""
+
+    num_heads: int
+    num_kv_heads: int
     shard: Shard
 
     @property
-    def query_heads(self) -> range:
-        return _partition(self.spec.heads.num_query_heads, self.shard.rank, self.shard.count)
+    def heads(self) -> range:
+        return partition(self.num_heads, self.shard)
 
     @property
     def kv_heads(self) -> list[int]:
-        """The KV heads that this shard's query heads read.
+        """The KV heads that this shard's heads read.
 
         A KV head that serves several shards is replicated on each. It is also repeated within a shard, if its KV heads
         would otherwise serve unequal numbers of query heads.
         """
-        group_size = self.spec.heads.group_size
-        local_group_size = math.gcd(group_size, len(self.query_heads))
-        return [head // group_size for head in self.query_heads[::local_group_size]]
+        group_size = self.num_heads // self.num_kv_heads
+        local_group_size = math.gcd(group_size, len(self.heads))
+        return [head // group_size for head in self.heads[::local_group_size]]
+
+
+def local_attention(heads: AttentionConfig, shard: Shard) -> AttentionConfig:
+    """Return the attention of a shard's heads alone."""
+    split = HeadSplit(heads.num_query_heads, heads.num_kv_heads, shard)
+    slopes = None if heads.slopes is None else heads.slopes[split.heads.start : split.heads.stop]
+    return replace(heads, num_query_heads=len(split.heads), num_kv_heads=len(split.kv_heads), slopes=slopes)
+
+
+class ShardedNorm:
+    """An RMSNorm of groups whose columns lie on several shards."""
+
+    def __init__(self, norm: Norm, columns: Tensor, width: int, num_groups: int, num_copies: int = 1) -> None:
+        """`columns` are this shard's of the whole `width`. All shards together have each of them `num_copies` times."""
+        group_width = width // num_groups
+        self._norm = norm
+        self._groups = (columns // group_width).to(norm.weight.device)
+        is_in_group = self._groups == torch.arange(num_groups, device=norm.weight.device)[:, None]
+        self._mean_weights = is_in_group / (group_width * num_copies)
+
+    def apply(self, x: Tensor, shard: Shard) -> None:
+        """Normalize in place."""
+        mean_squares = (x.float().square()[:, None] * self._mean_weights).sum(dim=2)
+        shard.all_reduce(mean_squares)
+        x.copy_(x * (mean_squares + self._norm.eps).rsqrt()[:, self._groups] * self._norm.weight)
+
+
+@dataclass(frozen=True)
+class VocabSplit:
+    """One shard's part of the vocabulary."""
+
+    vocab_size: int
+    shard: Shard
 
     @property
-    def heads(self) -> AttentionConfig:
-        """The attention of this shard's heads alone."""
-        query_heads = self.query_heads
-        slopes = self.spec.heads.slopes
-        if slopes is not None:
-            slopes = slopes[query_heads.start : query_heads.stop]
-        return replace(
-            self.spec.heads, num_query_heads=len(query_heads), num_kv_heads=len(self.kv_heads), slopes=slopes
-        )
-
-    @property
-    def qk_mean_weights(self) -> tuple[Tensor, Tensor]:
-        """The weights of this shard's query columns and key columns in a mean over all shards.
-
-        The copies of a replicated KV head together count once.
-        """
-        query_width, key_width, _ = self.spec.heads.widths
-        num_copies = Counter[int]()
-        for rank in range(self.shard.count):
-            num_copies.update(TensorParallelSplit(self.spec, Shard(rank, self.shard.count)).kv_heads)
-        by_kv_head = torch.tensor([1 / (num_copies[head] * key_width) for head in self.kv_heads])
-        return torch.tensor(1 / query_width), by_kv_head.repeat_interleave(self.spec.heads.size)
-
-    def norm_across_shards(self, x: Tensor, norm: Norm, mean_weights: Tensor) -> None:
-        """Apply RMSNorm in place to rows of which each shard has some columns."""
-        mean_square = (x.float().square() * mean_weights).sum(dim=1, keepdim=True)
-        self.shard.all_reduce(mean_square)
-        x.copy_(x * (mean_square + norm.eps).rsqrt() * norm.weight)
-
-    def mlp_range(self, mlp_size: int) -> range:
-        """Return this shard's part of an MLP's intermediate size."""
-        return _partition(mlp_size, self.shard.rank, self.shard.count)
-
-    @property
-    def vocab_range(self) -> range:
+    def ids(self) -> range:
         """The token ids that this shard's embedding and head have."""
-        return _partition(self.spec.vocab_size, self.shard.rank, self.shard.count)
+        return partition(self.vocab_size, self.shard)
 
     @property
-    def padded_vocab_size(self) -> int:
+    def padded_size(self) -> int:
         """The rows of a shard's embedding and head, which are as many on every shard.
 
         With several shards there is always padding: the last row is zeros, and stands for the other shards' tokens.
         """
         if self.shard.count == 1:
-            return self.spec.vocab_size
-        largest_part = math.ceil(self.spec.vocab_size / self.shard.count)
+            return self.vocab_size
+        largest_part = math.ceil(self.vocab_size / self.shard.count)
         return (largest_part // VOCAB_ALIGNMENT + 1) * VOCAB_ALIGNMENT
 
     def with_local_token_ids(self, chunks: Sequence[Chunk]) -> list[Chunk]:
         """Replace each token id with its row in this shard's embedding."""
-        vocab_range = self.vocab_range
-        zero_row = self.padded_vocab_size - 1
+        ids = self.ids
+        zero_row = self.padded_size - 1
         local_chunks = []
         for chunk in chunks:
-            rows = [id_ - vocab_range.start if id_ in vocab_range else zero_row for id_ in chunk.tokens]
+            rows = [id_ - ids.start if id_ in ids else zero_row for id_ in chunk.tokens]
             local_chunks.append(chunk._replace(tokens=rows))
         return local_chunks
 
@@ -117,11 +130,6 @@ class TensorParallelSplit:
         """Put every shard's logits side by side, without their padding. Only rank 0 gets a result that is of use."""
         parts = []
         for rank, padded in enumerate(self.shard.gather(logits)):
-            vocab_range = _partition(self.spec.vocab_size, rank, self.shard.count)
-            parts.append(padded[:, : len(vocab_range)])
+            ids = partition(self.vocab_size, Shard(rank, self.shard.count))
+            parts.append(padded[:, : len(ids)])
         return torch.cat(parts, dim=1)
-
-
-def _partition(size: int, rank: int, count: int) -> range:
-    """Return one of `count` nearly equal parts of `range(size)`."""
-    return range(size * rank // count, size * (rank + 1) // count)

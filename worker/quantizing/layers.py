@@ -1,22 +1,25 @@
 """Takes the calibration text through a model one layer at a time, and quantizes each on the way."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from common.errors import StartupError
 from worker.kernels.batch import Chunk
-from worker.kernels.interface import Blocks, Linear
-from worker.kernels.reference import ReferenceKernels
+from worker.kernels.operands import Blocks, Linear
+from worker.kernels.reference.backend import ReferenceKernels
 from worker.models.decoder import Decoder
 from worker.models.interface import Capacity
-from worker.models.layout import WeightSlice
-from worker.models.parameters import Layer, ParameterLoader, Precision
-from worker.models.spec import ModelSpec
+from worker.models.inventory import Inventory
+from worker.models.layers.block import Layer, load_layer
+from worker.models.loader import Precision, Projection, WeightLoader
+from worker.models.parameters import load_without_layers
+from worker.models.slices import WeightSlice
+from worker.models.spec.mixers import AttentionSpec
+from worker.models.spec.model import ModelSpec
 from worker.quantizing.gptq import GptqConfig, Rounded, round_matrix
 from worker.weights.matrices import TensorSlice, as_floats
 from worker.weights.quantized import Quantized
@@ -28,37 +31,46 @@ class _HessianKernels(ReferenceKernels):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device, torch.float32)
-        self.observed_roles: dict[int, str] = {}  # by the `id` of a linear layer
-        self.hessians: dict[tuple[str, int], Tensor] = {}  # by role and expert; a dense layer is expert 0
+        self.observed: set[int] = set()  # the `id`s of linear layers
+        self.hessians: dict[tuple[int, int], Tensor] = {}  # by that `id` and the expert; a dense layer is expert 0
 
     def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False, blocks: Blocks | None = None) -> None:
-        if role := self.observed_roles.get(id(layer)):
+        if id(layer) in self.observed:
             row_blocks = blocks.table.tolist() if blocks else [(0, 0, len(x))]
             for expert, first_row, num_rows in row_blocks:
-                self._accumulate(role, expert, x[first_row : first_row + num_rows])
+                self._accumulate((id(layer), expert), x[first_row : first_row + num_rows])
         super().linear(x, layer, out, add=add, blocks=blocks)
 
-    def _accumulate(self, role: str, expert: int, inputs: Tensor) -> None:
-        if (role, expert) not in self.hessians:
+    def _accumulate(self, key: tuple[int, int], inputs: Tensor) -> None:
+        if key not in self.hessians:
             num_inputs = inputs.shape[1]
-            self.hessians[role, expert] = inputs.new_zeros(num_inputs, num_inputs)
-        self.hessians[role, expert].addmm_(inputs.T, inputs)
+            self.hessians[key] = inputs.new_zeros(num_inputs, num_inputs)
+        self.hessians[key].addmm_(inputs.T, inputs)
+
+
+def check_quantizable(spec: ModelSpec, weights: Weights) -> None:
+    """Refuse a model that cannot be taken a layer at a time, or whose experts GPTQ's format cannot hold."""
+    shares_kv = any(isinstance(mixer, AttentionSpec) and mixer.kv_source is not None for mixer in spec.mixers)
+    advice = "serve it with --quantize int4"
+    if shares_kv or spec.per_layer_size:
+        raise StartupError(
+            f"this model's layers share keys or embeddings, so they cannot be calibrated apart: {advice}"
+        )
+    if any(projection.pieces[0].member for projection in Inventory(spec, weights).all_projections):
+        raise StartupError(f"GPTQ's format has no place for experts that are stored in one tensor: {advice}")
 
 
 class Calibration:
-    """Holds the calibration texts' hidden states, and advances them through each layer as it is quantized.
-
-    A role is the name of one of a `Layer`'s linear layers, such as `qkv`. Its pieces are the stored projections in it.
-    """
+    """Holds the calibration texts' hidden states, and advances them through each layer as it is quantized."""
 
     def __init__(self, spec: ModelSpec, weights: Weights, texts: Sequence[list[int]], device: torch.device) -> None:
         self._spec = spec
         self._weights = weights
         self._kernels = _HessianKernels(device)
-        self._loader = ParameterLoader(spec, weights, self._kernels, Precision(torch.float32))
+        self._loader = WeightLoader(spec, weights, self._kernels, Precision(torch.float32))
         self._texts = texts
         one_row_head = Linear(torch.zeros(1, spec.hidden_size, device=device))  # logits are not wanted
-        self._outer_parameters = replace(self._loader.without_layers(), head=one_row_head)
+        self._outer_parameters = replace(load_without_layers(self._loader), head=one_row_head)
         self._hidden_states = self._embed()
         # From here on the hidden states stand in for the embeddings, and have these two applied already.
         self._outer_parameters = replace(self._outer_parameters, position_embedding=None, embedding_norm=None)
@@ -68,33 +80,27 @@ class Calibration:
 
         Layers must be asked for in order: each is fed by the quantized ones before it.
         """
-        layer = self._loader.layer(index)
-        pieces_by_role = self._loader.layout.pieces(index)
-        self._collect_hessians(index, layer, pieces_by_role)
+        layer = load_layer(self._loader, index)
+        projections = [projection for projection in layer.projections if not projection.is_exact]
+        self._kernels.observed = {id(projection.linear) for projection in projections}
+        self._run_layer(layer)
+        self._kernels.observed = set()
 
         rounded: dict[str, Rounded] = {}
-        rounded_linears: dict[str, Any] = {}
-        for role, pieces in pieces_by_role.items():
-            linear = getattr(layer, role)
-            rounded |= self._round_role(role, pieces, linear.num_members, recipe)
-            floats = [piece.part.take(_dequantize(rounded[piece.name], recipe)) for piece in pieces]
-            rounded_linears[role] = replace(linear, weight=torch.cat(floats).to(self._kernels.device))
-        self._hidden_states = self._run_layer(index, replace(layer, **rounded_linears))
+        for projection in projections:
+            rounded |= self._round_projection(projection, recipe)
+            floats = [piece.part.take(_dequantize(rounded[piece.name], recipe)) for piece in projection.pieces]
+            projection.linear = replace(projection.linear, weight=torch.cat(floats).to(self._kernels.device))
+        self._hidden_states = self._run_layer(layer)
         return rounded
 
-    def _collect_hessians(self, index: int, layer: Layer, roles: Iterable[str]) -> None:
-        self._kernels.observed_roles = {id(getattr(layer, role)): role for role in roles}
-        self._kernels.hessians = {}
-        self._run_layer(index, layer)
-        self._kernels.observed_roles = {}
-
-    def _round_role(
-        self, role: str, pieces: list[WeightSlice], num_experts: int, recipe: GptqConfig
-    ) -> dict[str, Rounded]:
-        """Quantize the projections of one linear layer. Those of one expert share their inputs, so they go as one."""
+    def _round_projection(self, projection: Projection, recipe: GptqConfig) -> dict[str, Rounded]:
+        """Quantize the stored weights of a projection. Those of one expert share their inputs, so they go as one."""
+        pieces = projection.pieces
+        num_experts = projection.linear.num_members
         num_inputs = pieces[0].num_inputs
         device = self._kernels.device
-        hessians = [self._kernels.hessians.pop((role, expert), None) for expert in range(num_experts)]
+        hessians = [self._kernels.hessians.pop((id(projection.linear), expert), None) for expert in range(num_experts)]
         order = _column_order(hessians, pieces[0].name, recipe)
 
         rounded: dict[str, Rounded] = {}
@@ -115,25 +121,18 @@ class Calibration:
         return as_floats(matrix)
 
     def _embed(self) -> list[Tensor]:
-        decoder = self._make_decoder([], first_index=0)
+        decoder = self._make_decoder([])
         return [_run_text(decoder, ids, input_embeddings=[]) for ids in self._texts]
 
-    def _run_layer(self, index: int, layer: Layer) -> list[Tensor]:
+    def _run_layer(self, layer: Layer) -> list[Tensor]:
         """Return each text's hidden states after this layer."""
-        decoder = self._make_decoder([layer], first_index=index)
+        decoder = self._make_decoder([layer])
         texts_and_states = zip(self._texts, self._hidden_states, strict=True)
         return [_run_text(decoder, ids, input_embeddings=[(0, states)]) for ids, states in texts_and_states]
 
-    def _make_decoder(self, layers: list[Layer], first_index: int) -> Decoder:
+    def _make_decoder(self, layers: list[Layer]) -> Decoder:
         """Make a decoder that has only these layers, and takes one whole text in a step."""
-        indices = slice(first_index, first_index + len(layers))
-        spec = replace(
-            self._spec,
-            vocab_size=1,
-            rotaries=self._spec.rotaries[indices],
-            windows=self._spec.windows[indices],
-            logit_softcap=None,
-        )
+        spec = replace(self._spec, vocab_size=1, logit_softcap=None)
         max_length = max(len(ids) for ids in self._texts)
         page_size = self._kernels.page_size
         capacity = Capacity(

@@ -127,7 +127,7 @@ class Heartbeat:
             waiting=len(scheduler.waiting),
             cache_tokens=allocator.num_pages * page_size,
             cache_tokens_used=pages_used * page_size,
-            cache_usage=round(pages_used / allocator.num_pages, 4),
+            cache_usage=round(scheduler.cache.usage, 4),
             tokens_per_second=round(self._tokens_per_second(), 1),
             preemptions=scheduler.num_preemptions,
             accepted_drafts=self._loaded.engine.num_accepted_drafts,

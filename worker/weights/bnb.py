@@ -1,6 +1,6 @@
 """bitsandbytes' layouts: LLM.int8() weights, and the NF4 and FP4 weights of QLoRA.
 
-The library quantizes to all three. It also multiplies by the 4-bit ones, whose steps are uneven.
+The library quantizes to all three. Except on the `cpu` kernels, it also multiplies by the 4-bit ones.
 """
 
 from collections.abc import Sequence
@@ -100,6 +100,11 @@ class FourBit:
         codes = self.codes[:, inputs.start // 2 : inputs.stop // 2]
         absmax = self.absmax[:, inputs.start // block_size : inputs.stop // block_size]
         return replace(self, codes=codes.contiguous(), absmax=absmax.contiguous())
+
+    def as_quantized(self) -> Quantized:
+        codes = torch.stack([self.codes >> 4, self.codes & 15], dim=2).flatten(1)
+        table = _codebook(self.quant_type, codes.device)
+        return Quantized(codes, self.absmax, torch.zeros_like(self.absmax), 4, self.block_size, table=table)
 
     def dequantize(self) -> Tensor:
         floats: Tensor = import_bitsandbytes().functional.dequantize_4bit(

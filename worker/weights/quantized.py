@@ -15,6 +15,7 @@ class Quantized:
     """A weight is `(code - zero) * scale`, with a zero and a scale for each group of a row's columns.
 
     A group's size is a multiple of 16, or that of the row. The last group may be short.
+    With a table, a code first becomes the value that it stands for, and the zeros are 0.
     """
 
     codes: Tensor  # [outputs, columns], uint8, each below `2**bits`
@@ -24,6 +25,7 @@ class Quantized:
     group_size: int
     order: Tensor | None = None  # the input that each column multiplies, if that is not its own number
     column_scales: Tensor | None = None  # [columns], float32: one more factor. It is 0 for a column that only pads
+    table: Tensor | None = None  # [16], float32: the values of 4-bit codes whose steps are uneven
 
     @classmethod
     def from_groups(cls, codes: Tensor, scales: Tensor, zeros: Tensor, bits: int, groups: Tensor) -> "Quantized":
@@ -48,9 +50,9 @@ class Quantized:
 
     @classmethod
     def stack(cls, parts: Sequence["Quantized"]) -> "Quantized | None":
-        """Join the parts' rows, or return None if they order or scale their inputs differently."""
+        """Join the parts' rows, or return None if they order or scale their inputs differently, or differ in tables."""
         first = parts[0]
-        if not all(first._takes_inputs_like(part) for part in parts):
+        if not all(first._takes_inputs_like(part) and _are_equal(first.table, part.table) for part in parts):
             return None
         num_columns = first.codes.shape[1]
         group_sizes = [part.group_size for part in parts if part.group_size < num_columns]
@@ -84,6 +86,7 @@ class Quantized:
             column_inputs = column_inputs.where(is_real, len(column_inputs))  # so that padding sorts last
         columns = column_inputs.argsort()[inputs.start : inputs.stop]
         part = self.from_groups(self.codes[:, columns], self.scales, self.zeros, self.bits, columns // self.group_size)
+        part = replace(part, table=self.table)
         if self.column_scales is None:
             return part
         return part.scaled(self.column_scales[columns])
@@ -98,7 +101,8 @@ class Quantized:
 
     def dequantize(self) -> Tensor:
         groups = torch.arange(self.codes.shape[1], device=self.codes.device) // self.group_size
-        weight = (self.codes - self.zeros.float()[:, groups]) * self.scales.float()[:, groups]
+        values = self.codes if self.table is None else self.table[self.codes.int()]
+        weight = (values - self.zeros.float()[:, groups]) * self.scales.float()[:, groups]
         if self.column_scales is not None:
             weight *= self.column_scales
         if self.order is None:

@@ -3,25 +3,32 @@
 import pytest
 import torch
 
-from tests.support.kernels import REFERENCE, apply_linear, attend_in_steps, random_sequences, run
-from worker.kernels.interface import Activation, AttentionConfig, Linear, Norm
+from tests.support.kernels import (
+    ACTIVATIONS,
+    REFERENCE,
+    apply_linear,
+    attend_in_steps,
+    random_sequences,
+    recur_in_steps,
+    run,
+)
+from worker.kernels.operands import Activation, AttentionConfig, Linear, Norm, Routing, Scoring
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("activation", Activation)
-@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(("activation", "gated"), ACTIVATIONS)
 def test_linear(cpu, dtype, activation, gated):
     for rows, inputs, outputs in (1, 64, 32), (7, 37, 19), (101, 130, 70), (3, 1, 1), (50, 2100, 33):
         width = 2 * outputs if gated else outputs
         weight = torch.randn(width, inputs) * 2 / inputs**0.5
-        layer = Linear(weight.to(dtype), torch.randn(width), activation, gated)
+        layer = Linear(weight.to(dtype), torch.randn(width), activation, gated, limit=1.5)
         x = torch.randn(rows, inputs)
         for residual in None, torch.randn(rows, outputs):
             expected = apply_linear(REFERENCE, layer, x, residual)
             torch.testing.assert_close(apply_linear(cpu, layer, x, residual), expected, atol=1e-4, rtol=1e-5)
 
 
-@pytest.mark.parametrize("activation", Activation)
+@pytest.mark.parametrize("activation", [activation for activation, gated in ACTIVATIONS if not gated])
 def test_activations_hold_at_extremes(cpu, activation):
     x = torch.tensor([-1e30, -1e4, -100, -87.5, -20, -1e-30, 0, 1e-30, 20, 88.5, 1e4, 1e30, torch.nan])[:, None]
     layer = Linear(torch.ones(1, 1), activation=activation)
@@ -76,6 +83,9 @@ def test_attention_matches_and_does_not_depend_on_chunks(cpu, shape):
         ({"softcap": 2.0}, ()),
         ({"slopes": 2.0 ** -torch.arange(6.0)}, ()),
         ({"window": 140}, [range(100, 290)]),
+        ({"window": 150, "is_chunked": True}, ()),
+        ({"window": 33, "sinks": torch.arange(6.0) - 2}, ()),
+        ({"latent_size": 18}, ()),
     ],
 )
 def test_attention_s_options(cpu, options, spans):
@@ -84,3 +94,21 @@ def test_attention_s_options(cpu, options, spans):
     first = attend_in_steps(cpu, heads, sequences, 0, spans)
     torch.testing.assert_close(first, attend_in_steps(REFERENCE, heads, sequences, 0, spans), atol=1e-4, rtol=1e-4)
     assert torch.equal(attend_in_steps(cpu, heads, sequences, 1, spans), first)
+
+
+@pytest.mark.parametrize("delta_rule", [False, True])
+def test_recurrences_match_and_do_not_depend_on_chunks(cpu, delta_rule):
+    options = {"lengths": [1, 3, 200], "delta_rule": delta_rule, "value_size": 150}
+    first = recur_in_steps(cpu, seed=0, **options)
+    torch.testing.assert_close(first, recur_in_steps(REFERENCE, seed=1, **options), atol=1e-4, rtol=1e-4)
+    assert torch.equal(recur_in_steps(cpu, seed=2, **options), first)
+
+
+@pytest.mark.parametrize("scoring", Scoring)
+def test_a_token_of_nans_gets_distinct_experts(cpu, scoring):
+    """Or one expert's block would have more rows than there are tokens, and spoil the others'."""
+    logits = torch.full((1, 12), torch.nan)
+    experts = torch.empty(1, 4, dtype=torch.int32)
+    weights = torch.empty(1, 4)
+    run(cpu, lambda: cpu.route(logits, Routing(4, scoring, num_groups=3, top_groups=2), experts, weights))
+    assert len(set(experts[0].tolist()) & set(range(12))) == 4

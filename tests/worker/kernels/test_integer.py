@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from tests.support.kernels import REFERENCE, apply_linear
-from worker.kernels.interface import Activation, Linear
+from worker.kernels.operands import Activation, Linear
 from worker.weights.quantized import Quantized
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 CPUs")
@@ -54,6 +54,18 @@ def test_any_grouping(cpu, bits, permuted, inputs, group_size):
         residual = torch.randn(rows, outputs)
         expected = apply_linear(REFERENCE, layer, x, residual)
         torch.testing.assert_close(apply_linear(cpu, layer, x, residual), expected, atol=5e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("inputs", "group_size"), [(64, 32), (37, 32), (200, 64), (601, 601)])
+def test_codes_with_a_table(cpu, inputs, group_size):
+    table = torch.randint(-2040, 2041, (16,)) / 200
+    table[3] = -2040 / 200  # so that the kernels' integers hold all of it exactly
+    for rows in 1, 7:
+        weight = random_weight(38, inputs, 4, group_size)
+        layer = Linear(replace(weight, zeros=0 * weight.zeros, table=table), torch.randn(38), Activation.SILU, True)
+        for x in torch.randn(rows, inputs), torch.ones(rows, inputs):
+            expected = apply_linear(REFERENCE, layer, x)
+            torch.testing.assert_close(apply_linear(cpu, layer, x), expected, atol=5e-4, rtol=1e-4)
 
 
 def test_the_largest_sums_do_not_overflow(cpu):

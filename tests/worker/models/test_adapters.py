@@ -18,7 +18,7 @@ from tests.support.families import VARIANTS
 from tests.support.logits import assert_as_transformers
 from tests.support.quantizers import WIDE, by_compressed_tensors, oracle_with
 from tests.support.shards import in_shards
-from worker.kernels.batch import Chunk
+from worker.kernels.batch import NO_SLOT, Chunk
 from worker.loading.sources import open_adapter
 
 IDS = [*range(5, 400, 3)]
@@ -39,13 +39,18 @@ def worst_in_a_mixed_batch(model, references, lengths=(60, 3, 20, 9)):
         for row, (length, adapter) in enumerate(zip(lengths, adapters, strict=True)):
             positions = range(length)[step]
             pages = range(8 * row, 8 * row + 8)
-            chunks.append(Chunk(IDS[positions.start : positions.stop], positions.start, pages, adapter=adapter))
+            chunk = Chunk(IDS[positions.start : positions.stop], positions.start, pages, adapter=adapter)
+            if model.capacity.num_window_pages:
+                chunk = chunk._replace(window_pages=pages)
+            if model.capacity.num_states:
+                chunk = chunk._replace(state_slot=row if chunk.start else NO_SLOT, saved_states=[(chunk.end, row)])
+            chunks.append(chunk)
             expected.append(references[adapter](torch.tensor([IDS[: positions.stop]])).logits[0, -1])
         errors.append((model.forward(chunks).cpu() - torch.stack(expected)).abs().max())
     return max(errors)
 
 
-@pytest.mark.parametrize("variant", ["llama", "gpt2", "falcon-40b", "phi3-partial", "cohere", "gemma2"])
+@pytest.mark.parametrize("variant", ["llama", "gpt2", "falcon-40b", "phi3-partial", "cohere", "gemma2", "qwen3_5_text"])
 def test_different_adapters_and_the_base_share_a_step(tmp_path, variant):
     base = save_tiny(tmp_path / "base", **VARIANTS[variant])
     few = {"layers_to_transform": 1, "r": 9}

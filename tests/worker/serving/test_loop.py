@@ -238,10 +238,10 @@ async def test_a_quick_interactive_grammar_does_not_wait_for_others_to_compile(b
     may_compile = threading.Event()
     compile_grammar = Grammars.compile
 
-    def compile_when_allowed(grammars, grammar, generated):
+    def compile_when_allowed(grammars, grammar, *rest):
         if grammar == held:
             may_compile.wait()
-        return compile_grammar(grammars, grammar, generated)
+        return compile_grammar(grammars, grammar, *rest)
 
     monkeypatch.setattr(Grammars, "compile", compile_when_allowed)
     others = [await bench.submit(replace(request(), grammar=held, grammar_is_slow=is_slow), lane) for _ in range(8)]

@@ -1,7 +1,9 @@
 """The `cpu` kernels, in numba. Each sums in one fixed order, so a row's result never depends on its batch.
 
-- `backend.py` records each operation in a `Program` (`program.py`), which the threads of `team.py` run.
-- `linear.py`, `integer.py`, `attention.py`, `kv_cache.py` and `rowwise.py` are the kernels.
+- `backend.py` turns each operation into a kernel call. `recording.py` keeps the calls in a `Program` (`program.py`),
+  which the threads of `team.py` run.
+- `linear.py`, `integer.py`, `attention.py`, `kv_cache.py`, `recurrent.py`, `experts.py` and `rowwise.py` are the
+  kernels.
 - `matmul.py`, `tiles.py`, `rounding.py` and `maths.py` are their building blocks.
 - `llvm.py`, `vector.py` and `pairs.py` hold all the LLVM, and `compiler.py` compiles and caches.
 

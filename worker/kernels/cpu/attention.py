@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from worker.kernels.cpu.compiler import compiled, inlined
-from worker.kernels.cpu.kv_cache import PAGE_SIZE, Paging, page_keys, page_values, paged_panel, qkv_head
+from worker.kernels.cpu.kv_cache import PAGE_SIZE, Paging, page_keys, page_values, paged_panel, qkv_head, values_offset
 from worker.kernels.cpu.llvm import LANES
 from worker.kernels.cpu.maths import (
     LOG2_E,
@@ -23,7 +23,7 @@ from worker.kernels.cpu.maths import (
     tanh,
 )
 from worker.kernels.cpu.matmul import Rows, multiply, multiply_paged
-from worker.kernels.cpu.vector import Pointer, fma, if_less, lane_numbers, load, scratch, splat, store
+from worker.kernels.cpu.vector import Pointer, fma, if_less, lane_numbers, load, scratch, splat, store, transpose
 
 # The softmax is taken a block of keys at a time. Blocks start at fixed positions, and a masked
 # one changes nothing, so the sums do not depend on how a prompt was cut into chunks.
@@ -32,16 +32,20 @@ TILE_QUERIES = 48  # a tile has about this many rows
 
 
 class AttendArgs(NamedTuple):
-    qkv: Pointer
+    qkv: Rows
     paging: Paging
     out: Pointer
     num_tokens: int
+    value_size: int
     last_visible: Pointer
     scale: float
     window: int
+    is_chunked: int
     softcap: float
     slopes: Pointer
     has_slopes: int
+    sinks: Pointer
+    has_sinks: int
 
 
 def attend(arguments: Pointer, task: int) -> None:
@@ -80,32 +84,29 @@ def _attend_tile(op: AttendArgs, kv_head: int, token: int, num_tokens: int) -> N
     totals = scratch(num_rows * LANES)  # of the weights
 
     for row in range(num_rows):
-        query = qkv_head(op.qkv, paging, token + row // group_size, kv_head * group_size + row % group_size)
+        head = kv_head * group_size + row % group_size
+        query = qkv_head(op.qkv, paging, token + row // group_size, head)
         for k in range(0, size, LANES):
             store(queries.first + row * padded + k, load_some(query + k, size - k) * (op.scale * LOG2_E))
             store(sums.first + row * padded + k, splat(0.0))
-        store(maxima + row * LANES, splat(-1e30))  # finite, since a window may hide a whole block
-        store(totals + row * LANES, splat(0.0))
+        # A sink is the first score, with a weight of 1. Any other start is finite: a window may hide a whole block.
+        store(maxima + row * LANES, splat(op.sinks[head] * LOG2_E if op.has_sinks else -1e30))
+        store(totals + row * LANES, splat(1 / LANES if op.has_sinks else 0.0))
 
     first_position = paging.positions[token]
     length = op.last_visible[token + num_tokens - 1] + 1
     next_tile_token = min(token + num_tokens, op.num_tokens - 1)
-    window_start = max(0, first_position + 1 - op.window) if op.window else 0
+    window_start = max(0, first_position + 1 - _reach(op, first_position)) if op.window else 0
     for start in range(window_start // BLOCK_KEYS * BLOCK_KEYS, length, BLOCK_KEYS):
         num_keys = min(BLOCK_KEYS, length - start)
 
-        # scores = queries @ keys, a page at a time, while that page's values are prefetched.
-        for at in range(0, num_keys, PAGE_SIZE):
-            keys = page_keys(paging, token, start + at, kv_head)
-            values = page_values(paging, token, start + at, kv_head)
-            multiply(queries, num_rows, keys, size, Rows(scores.first + at, BLOCK_KEYS), False, values)
+        _score_block(op, kv_head, token, start, num_keys, queries, num_rows, scores)
 
         # The scores become weights in two loops, so that neither waits for a row's last result.
         for row in range(num_rows):
-            query_offset = first_position + row // group_size - start
             head = kv_head * group_size + row % group_size
             row_scores = scores.first + row * BLOCK_KEYS
-            _modify_scores(op, row_scores, num_keys, query_offset, head)
+            _modify_scores(op, row_scores, num_keys, first_position + row // group_size, start, head)
             num_visible = op.last_visible[token + row // group_size] + 1 - start
             _update_maximum(row_scores, num_keys, num_visible, maxima + row * LANES, log_decays + row * LANES)
         for row in range(num_rows):
@@ -118,8 +119,8 @@ def _attend_tile(op: AttendArgs, kv_head: int, token: int, num_tokens: int) -> N
         has_next_block = start + BLOCK_KEYS < length
         next_token = token if has_next_block else next_tile_token
         next_start = start + BLOCK_KEYS if has_next_block else 0
-        for k in range(0, size, LANES):
-            block_values = paged_panel(paging, token, start, kv_head, (padded + k) * PAGE_SIZE)
+        for k in range(0, op.value_size, LANES):
+            block_values = paged_panel(paging, token, start, kv_head, values_offset(paging) + k * PAGE_SIZE)
             next_keys = paged_panel(paging, next_token, next_start, kv_head, k * PAGE_SIZE)
             # Only `num_keys` deep: what lies past the end is stale, and could be NaN.
             multiply_paged(scores, num_rows, block_values, num_keys, Rows(sums.first + k, padded), True, next_keys)
@@ -127,27 +128,49 @@ def _attend_tile(op: AttendArgs, kv_head: int, token: int, num_tokens: int) -> N
     for row in range(num_rows):
         out_head = (token + row // group_size) * paging.num_query_heads + kv_head * group_size + row % group_size
         total = sum_of_lanes(load(totals + row * LANES))
-        for k in range(0, size, LANES):
-            store_some(op.out + out_head * size + k, load(sums.first + row * padded + k) / total, size - k)
+        out = op.out + out_head * op.value_size
+        for k in range(0, op.value_size, LANES):
+            store_some(out + k, load(sums.first + row * padded + k) / total, op.value_size - k)
 
 
 @inlined
-def _modify_scores(op: AttendArgs, scores: Pointer, num_keys: int, query_offset: int, head: int) -> None:
-    """Apply softcap, ALiBi and the sliding window to one query's scores.
+def _score_block(
+    op: AttendArgs, kv_head: int, token: int, start: int, num_keys: int, queries: Rows, num_rows: int, scores: Rows
+) -> None:
+    """Compute `queries @ keys` a page at a time, while that page's values, or the next latents, are prefetched."""
+    paging = op.paging
+    latent_keys = scratch(paging.padded_size * PAGE_SIZE)
+    for at in range(0, num_keys, PAGE_SIZE):
+        keys = page_keys(paging, token, start + at, kv_head)
+        upcoming = page_values(paging, token, start + at, kv_head)
+        if paging.is_latent:
+            for k in range(0, paging.padded_size * PAGE_SIZE, LANES * PAGE_SIZE):
+                transpose(keys + k, latent_keys + k)
+            keys = latent_keys
+            upcoming = page_keys(paging, token, start + at + PAGE_SIZE, kv_head)
+        multiply(queries, num_rows, keys, paging.head_size, Rows(scores.first + at, BLOCK_KEYS), False, upcoming)
 
-    `query_offset` is the query's position, counted from the block's first key.
-    """
+
+@inlined
+def _reach(op: AttendArgs, position: int) -> int:
+    """Return how many positions the window of a query holds, its own included."""
+    return position % op.window + 1 if op.is_chunked else op.window
+
+
+@inlined
+def _modify_scores(op: AttendArgs, scores: Pointer, num_keys: int, position: int, start: int, head: int) -> None:
+    """Apply softcap, ALiBi and the window to the scores of the query at `position`, for the keys from `start`."""
     if not (op.window or op.softcap or op.has_slopes):
         return
     for at in range(0, num_keys, LANES):
         score = load(scores + at)
-        distance = (query_offset - at) - lane_numbers()
+        distance = (position - start - at) - lane_numbers()
         if op.softcap:
             score = tanh(score / (op.softcap * LOG2_E)) * (op.softcap * LOG2_E)
         if op.has_slopes:
             score = score - magnitude(distance) * (op.slopes[head] * LOG2_E)
         if op.window:
-            score = if_less(distance, op.window, score, -np.inf)
+            score = if_less(distance, _reach(op, position), score, -np.inf)
         store(scores + at, score)
 
 

@@ -1,35 +1,50 @@
 """The `cpu` kernels: each operation records a call, and `run` has a team of threads carry the calls out."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
 from worker.kernels.batch import ForwardBatch
-from worker.kernels.cpu import attention, integer, kv_cache, linear, rounding, rowwise
+from worker.kernels.cpu import attention, integer, kv_cache, linear, recurrent, rounding, rowwise
+from worker.kernels.cpu import experts as moe
+from worker.kernels.cpu.arguments import (
+    UNUSED_FLOATS,
+    UNUSED_INTS,
+    floats_or_unused,
+    linear_arguments,
+    padded,
+    paging,
+    route_arguments,
+    row_arguments,
+    rows_of,
+    sequences,
+)
 from worker.kernels.cpu.linear import LinearArgs
 from worker.kernels.cpu.llvm import LANES
-from worker.kernels.cpu.matmul import WIDE_ROWS, Rows
-from worker.kernels.cpu.program import Program
-from worker.kernels.cpu.team import ThreadTeam
-from worker.kernels.cpu.tiles import WIDE_PANELS
-from worker.kernels.interface import AttentionConfig, Blocks, Kernels, Linear, Norm
+from worker.kernels.cpu.matmul import Rows
+from worker.kernels.cpu.recording import Recorder
+from worker.kernels.interface import Kernels
 from worker.kernels.memory import Arena, reserve
-from worker.kernels.reference import ReferenceKernels, linear_in_torch
+from worker.kernels.operands import (
+    Activation,
+    AttentionConfig,
+    Blocks,
+    Convolution,
+    ExpertRows,
+    Linear,
+    Norm,
+    Recurrence,
+    Routing,
+    ScanInputs,
+)
 from worker.kernels.shard import UNSHARDED, Shard
 from worker.weights.bnb import FourBit
 from worker.weights.matrices import as_floats
 from worker.weights.quantized import Quantized
-
-MAX_RECORDINGS = 256
-# These stand for tensors that the kernel is told not to read.
-UNUSED_FLOATS = torch.empty(0)
-UNUSED_INTS = torch.empty(0, dtype=torch.int32)
-
-# A forward pass: programs of kernel calls, and between them the functions that were given to `call`.
-Recording = list[Program | Callable[[], object]]
 
 
 class CpuKernels(Kernels):
@@ -41,78 +56,55 @@ class CpuKernels(Kernels):
 
     def __init__(self, num_threads: int, shard: Shard = UNSHARDED) -> None:
         super().__init__(torch.device("cpu"), torch.float32, shard)
-        self._team = ThreadTeam(num_threads)
+        self._recorder = Recorder(num_threads)
         self._arena = Arena()
         # There is one workspace of each size, and it is never freed, since recordings point into it.
         self._workspace = cache(lambda size: reserve((size,), self.dtype, self.device))
-        # The recording of a forward function for a shape of input. It starts empty, and `run` fills it.
-        self._recording_for: Callable[..., Recording] = lru_cache(MAX_RECORDINGS)(lambda forward, shape: [])
-        self._recording: Recording = []  # the one that is being made
 
     def progress(self) -> object:
-        return self._team.progress()
+        return self._recorder.team.progress()
 
     def prepare(self, layer: Linear) -> Linear:
-        if isinstance(layer.weight, FourBit):
-            return ReferenceKernels(self.device, self.dtype).prepare(layer)
-        bias = torch.zeros(layer.weight.shape[0]) if layer.bias is None else layer.bias.float()
+        weight = layer.weight.as_quantized() if isinstance(layer.weight, FourBit) else layer.weight
+        bias = torch.zeros(weight.shape[0]) if layer.bias is None else layer.bias.float()
         bias = linear.to_panels(bias[:, None], layer).contiguous()
-        if isinstance(layer.weight, Quantized):
-            return replace(layer, weight=integer.pack(layer.weight, layer, self._arena.copy), bias=bias)
-        panels = linear.to_panels(as_floats(layer.weight), layer)
+        if isinstance(weight, Quantized):
+            return replace(layer, weight=integer.pack(weight, layer, self._arena.copy), bias=bias)
+        panels = linear.to_panels(as_floats(weight), layer)
         return replace(layer, weight=self._arena.copy(panels), bias=bias)
 
     def page_shape(self, heads: AttentionConfig) -> tuple[int, ...]:
-        return heads.num_kv_heads, 2, _padded(heads.size) * self.page_size
+        return heads.num_kv_heads, heads.num_cached_parts, padded(heads.size) * self.page_size
+
+    def state_shape(self, recurrence: Recurrence) -> tuple[int, ...]:
+        return recurrence.num_heads, padded(recurrence.value_size) // LANES, recurrence.key_size, LANES
 
     def run(self, forward: Callable[[ForwardBatch], None], batch: ForwardBatch) -> None:
-        recording = self._recording_for(forward, batch.shape)
-        if not recording:
-            recording.extend(self._record(partial(forward, batch)))
-        self._replay(recording)
+        self._recorder.run(forward, batch)
 
     def product(self, x: Tensor, layer: Linear, width: int) -> Tensor:
         x = x.contiguous()
         out = x.new_empty(len(x), width)
-        self._replay(self._record(partial(self.linear, x, layer, out)))
+        self._recorder.run_once(partial(self.linear, x, layer, out))
         return out
 
-    def _record(self, operations: Callable[[], None]) -> Recording:
-        self._recording = []
-        self._begin_program()
-        operations()
-        return [part for part in self._recording if part]  # an empty program is false
-
-    def _replay(self, recording: Recording) -> None:
-        for part in recording:
-            if isinstance(part, Program):
-                self._team.run(part)
-            else:
-                part()
-
-    def _begin_program(self) -> None:
-        self._program = Program()
-        self._recording.append(self._program)
-
     def call(self, function: Callable[[], object]) -> None:
-        self._recording.append(function)
-        self._begin_program()
+        self._recorder.call(function)
 
     def embed(self, ids: Tensor, table: Linear, out: Tensor, *, add: bool = False) -> None:
         arguments = rowwise.EmbedArgs(ids, table.weight, out, out.shape[1], add)
-        self._program.add(rowwise.embed, arguments, num_tasks=len(out))
+        self._recorder.add(rowwise.embed, arguments, num_tasks=len(out))
 
     def select(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
         arguments = rowwise.SelectArgs(x, rows, out, out.shape[1])
-        self._program.add(rowwise.select, arguments, num_tasks=len(out))
+        self._recorder.add(rowwise.select, arguments, num_tasks=len(out))
 
     def norm(self, x: Tensor, norm: Norm, out: Tensor, *, add: bool = False) -> None:
         arguments = rowwise.NormArgs(
-            x=x[0],  # only a row is sure to be contiguous
+            x=rows_of(x),
             weight=norm.weight,
-            bias=UNUSED_FLOATS if norm.bias is None else norm.bias,
-            out=out[0],
-            stride=x.stride(0),
+            bias=floats_or_unused(norm.bias),
+            out=rows_of(out),
             num_groups=norm.num_groups,
             width=x.shape[1] // norm.num_groups,
             eps=norm.eps,
@@ -120,15 +112,21 @@ class CpuKernels(Kernels):
             has_bias=norm.bias is not None,
             add=add,
         )
-        self._program.add(rowwise.norm, arguments, num_tasks=len(x))
+        self._recorder.add(rowwise.norm, arguments, num_tasks=len(x))
+
+    def scale(self, x: Tensor, factor: float, out: Tensor, *, add: bool = False) -> None:
+        arguments = rowwise.ScaleArgs(rows_of(x), rows_of(out), x.shape[1], float(factor), add)
+        self._recorder.add(rowwise.scale, arguments, num_tasks=len(x))
+
+    def gate(self, x: Tensor, gate: Tensor, activation: Activation, out: Tensor) -> None:
+        has_one_gate = gate.shape[1] == 1
+        arguments = rowwise.GateArgs(rows_of(x), rows_of(gate), rows_of(out), x.shape[1], has_one_gate, int(activation))
+        self._recorder.add(rowwise.gate, arguments, num_tasks=len(x))
 
     def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False, blocks: Blocks | None = None) -> None:
-        if isinstance(layer.weight, FourBit):
-            self.call(partial(linear_in_torch, x, layer, out, add, blocks))
-            return
-        arguments = _linear_arguments(x, layer, out, add, blocks)
+        arguments = linear_arguments(x, layer, out, add, blocks)
         if isinstance(layer.weight, Tensor):
-            self._program.add(linear.linear, arguments, arguments.num_tasks)
+            self._recorder.add(linear.linear, arguments, arguments.num_tasks)
         else:
             self._integer_linear(x, layer.weight, arguments)
 
@@ -140,14 +138,15 @@ class CpuKernels(Kernels):
             num_pairs=rounded.num_pairs,
             group_size=rounded.group_size,
             num_groups=weight.num_groups,
+            table=floats_or_unused(weight.table),
         )
-        self._program.add(integer.linear, arguments, layer.num_tasks)
+        self._recorder.add(integer.linear, arguments, layer.num_tasks)
 
     def _round_inputs(self, x: Tensor, weight: integer.PackedWeight) -> rounding.RoundedRows:
         """Record the rounding of `x` to integers, and return where they will be."""
         width = len(weight.column_scales)
-        num_pairs = _padded(width) // 2
-        stride = _padded(num_pairs + 1 + weight.num_groups)  # a row's pairs, its scale and its groups' sums
+        num_pairs = padded(width) // 2
+        stride = padded(num_pairs + 1 + weight.num_groups)  # a row's pairs, its scale and its groups' sums
         workspace = self._workspace(1 << (len(x) * stride).bit_length())  # powers of two, so that there are few
         rounded = rounding.RoundedRows(Rows(workspace, stride), num_pairs, weight.group_size)
         arguments = rounding.RoundArgs(
@@ -158,75 +157,97 @@ class CpuKernels(Kernels):
             width=width,
             out=rounded,
         )
-        self._program.add(rounding.round_inputs, arguments, num_tasks=len(x))
+        self._recorder.add(rounding.round_inputs, arguments, num_tasks=len(x))
         return rounded
+
+    def linear_by_head(self, x: Tensor, layer: Linear, out: Tensor) -> None:
+        num_heads, panels_per_member = layer.weight.shape[:2]
+        arguments = linear.ByHeadArgs(
+            x=rows_of(x),
+            panels=layer.weight,
+            out=rows_of(out),
+            num_rows=len(x),
+            num_inputs=x.shape[1] // num_heads,
+            num_outputs=out.shape[1] // num_heads,
+            panels_per_member=panels_per_member,
+        )
+        self._recorder.add(linear.linear_by_head, arguments, num_tasks=num_heads * panels_per_member)
 
     def rotate_and_cache(
         self, qkv: Tensor, heads: AttentionConfig, rotary: Tensor | None, batch: ForwardBatch, cache: Tensor
     ) -> None:
         arguments = kv_cache.CacheArgs(
-            qkv=qkv,
-            paging=_paging(heads, batch, cache),
-            rotary=UNUSED_FLOATS if rotary is None else rotary,
-            has_rotary=rotary is not None,
+            qkv=rows_of(qkv),
+            paging=paging(heads, batch, cache),
+            num_key_heads=heads.num_kv_heads if qkv.shape[1] > heads.widths[0] else 0,
+            rotary=floats_or_unused(rotary),
+            num_pairs=0 if rotary is None else rotary.shape[2],
         )
-        self._program.add(kv_cache.rotate_and_cache, arguments, num_tasks=len(qkv))
+        self._recorder.add(kv_cache.rotate_and_cache, arguments, num_tasks=len(qkv))
 
     def attend(self, qkv: Tensor, heads: AttentionConfig, batch: ForwardBatch, cache: Tensor, out: Tensor) -> None:
         arguments = attention.AttendArgs(
-            qkv=qkv,
-            paging=_paging(heads, batch, cache),
+            qkv=rows_of(qkv),
+            paging=paging(heads, batch, cache),
             out=out,
             num_tokens=len(out),
+            value_size=heads.value_size,
             last_visible=batch.last_visible,
             scale=float(heads.scale),
             window=heads.window,
+            is_chunked=heads.is_chunked,
             softcap=float(heads.softcap),
-            slopes=UNUSED_FLOATS if heads.slopes is None else heads.slopes,
+            slopes=floats_or_unused(heads.slopes),
             has_slopes=heads.slopes is not None,
+            sinks=floats_or_unused(heads.sinks),
+            has_sinks=heads.sinks is not None,
         )
-        self._program.add(attention.attend, arguments, num_tasks=len(out) * heads.num_kv_heads)
+        self._recorder.add(attention.attend, arguments, num_tasks=len(out) * heads.num_kv_heads)
 
+    def convolve(self, x: Tensor, convolution: Convolution, batch: ForwardBatch, states: Tensor, out: Tensor) -> None:
+        num_taps, num_channels = convolution.weight.shape
+        arguments = recurrent.ConvolveArgs(
+            x=rows_of(x),
+            out=rows_of(out),
+            sequences=sequences(batch, states),
+            weight=convolution.weight,
+            bias=convolution.bias,
+            num_taps=num_taps,
+            num_channels=num_channels,
+            activation=int(convolution.activation),
+        )
+        num_tasks = len(x) * math.ceil(num_channels / recurrent.TASK_CHANNELS)
+        self._recorder.add(recurrent.convolve, arguments, num_tasks)
 
-def _padded(size: int) -> int:
-    """Round up to whole vectors."""
-    return size + -size % LANES
+    def scan(self, x: ScanInputs, recurrence: Recurrence, batch: ForwardBatch, states: Tensor, out: Tensor) -> None:
+        arguments = recurrent.ScanArgs(
+            queries=rows_of(x.queries),
+            keys=rows_of(x.keys),
+            values=rows_of(x.values),
+            steps=rows_of(x.steps),
+            betas=Rows(UNUSED_FLOATS, 0) if x.betas is None else rows_of(x.betas),
+            has_delta_rule=x.betas is not None,
+            out=rows_of(out),
+            sequences=sequences(batch, states),
+            rates=recurrence.rates,
+            step_biases=recurrence.step_biases,
+            skips=recurrence.skips,
+            group_size=recurrence.num_heads // recurrence.num_key_heads,
+            key_size=recurrence.key_size,
+            value_size=recurrence.value_size,
+        )
+        self._recorder.add(recurrent.scan, arguments, num_tasks=len(out) * recurrence.num_heads)
 
+    def route(self, logits: Tensor, routing: Routing, experts: Tensor, weights: Tensor) -> None:
+        self._recorder.add(moe.route, route_arguments(logits, routing, experts, weights), num_tasks=len(logits))
 
-def _linear_arguments(x: Tensor, layer: Linear, out: Tensor, add: bool, blocks: Blocks | None) -> LinearArgs:
-    assert layer.bias is not None  # `prepare` gives every layer one
-    table = blocks.table if blocks else UNUSED_INTS
-    max_rows = blocks.most_rows if blocks else len(x)
-    wide_rows = WIDE_ROWS if isinstance(layer.weight, Tensor) else integer.WIDE_ROWS
-    return LinearArgs(
-        x=x,
-        panels=layer.weight,
-        bias=layer.bias,
-        out=out,
-        num_rows=len(x),
-        num_inputs=x.shape[1],
-        num_outputs=out.shape[1],
-        num_parts=layer.num_parts,
-        activation=int(layer.activation),
-        add=add,
-        num_panels=WIDE_PANELS if max_rows <= wide_rows else 1,
-        blocks=table,
-        num_blocks=len(table),
-        panels_per_member=layer.bias.shape[1],
-        row_bias=UNUSED_FLOATS if layer.row_bias is None else layer.row_bias,
-        has_row_bias=layer.row_bias is not None,
-    )
+    def dispatch(self, x: Tensor, experts: Tensor, local_experts: range, out: ExpertRows) -> None:
+        rows, row_indices, (table, _) = out
+        sorting = moe.SortArgs(
+            experts, row_indices, len(rows), local_experts.start, len(local_experts), table, len(table)
+        )
+        self._recorder.add(moe.sort, sorting, num_tasks=1)
+        self._recorder.add(moe.scatter, row_arguments(x, rows, row_indices, None), num_tasks=len(x))
 
-
-def _paging(heads: AttentionConfig, batch: ForwardBatch, cache: Tensor) -> kv_cache.Paging:
-    return kv_cache.Paging(
-        positions=batch.positions,
-        sequence_indices=batch.sequence_indices,
-        page_table=batch.page_table,
-        table_width=batch.page_table.shape[1],
-        cache=cache,
-        num_query_heads=heads.num_query_heads,
-        num_kv_heads=heads.num_kv_heads,
-        head_size=heads.size,
-        padded_size=_padded(heads.size),
-    )
+    def combine(self, rows: Tensor, row_indices: Tensor, weights: Tensor | None, out: Tensor) -> None:
+        self._recorder.add(moe.combine, row_arguments(out, rows, row_indices, weights), num_tasks=len(out))

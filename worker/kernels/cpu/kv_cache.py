@@ -2,6 +2,7 @@
 
 For each KV head, a page holds its keys as one panel, `[size][16 positions]`, and then its values as panels of
 `[16 positions][16 of size]`. So both of attention's products are the matrix product of the linear layers.
+Latent attention stores its keys as if they were values, and nothing else.
 """
 
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from typing import NamedTuple
 from worker.kernels.cpu.compiler import inlined
 from worker.kernels.cpu.llvm import LANES
 from worker.kernels.cpu.maths import load_some, store_some
-from worker.kernels.cpu.matmul import PagedPanel
+from worker.kernels.cpu.matmul import PagedPanel, Rows
 from worker.kernels.cpu.vector import Pointer, store
 
 PAGE_SIZE = LANES
@@ -21,19 +22,26 @@ class Paging(NamedTuple):
     positions: Pointer
     sequence_indices: Pointer
     page_table: Pointer
-    table_width: int
+    table_stride: int
     cache: Pointer
     num_query_heads: int
     num_kv_heads: int
     head_size: int
     padded_size: int  # the head size, rounded up to whole vectors
+    is_latent: int
+
+
+@inlined
+def values_offset(paging: Paging) -> int:
+    """Return where the values start in a head's part of a page."""
+    return 0 if paging.is_latent else paging.padded_size * PAGE_SIZE
 
 
 @inlined
 def paged_panel(paging: Paging, token: int, position: int, kv_head: int, offset: int) -> PagedPanel:
     """Locate the pages of `token`'s sequence from `position` on, `offset` numbers into a head's part of each."""
-    head_stride = 2 * paging.padded_size * PAGE_SIZE
-    pages = paging.page_table + paging.sequence_indices[token] * paging.table_width + position // PAGE_SIZE
+    head_stride = values_offset(paging) + paging.padded_size * PAGE_SIZE
+    pages = paging.page_table + paging.sequence_indices[token] * paging.table_stride + position // PAGE_SIZE
     return PagedPanel(paging.cache + kv_head * head_stride + offset, pages, paging.num_kv_heads * head_stride)
 
 
@@ -46,20 +54,21 @@ def page_keys(paging: Paging, token: int, position: int, kv_head: int) -> Pointe
 
 @inlined
 def page_values(paging: Paging, token: int, position: int, kv_head: int) -> Pointer:
-    return page_keys(paging, token, position, kv_head) + paging.padded_size * PAGE_SIZE
+    return page_keys(paging, token, position, kv_head) + values_offset(paging)
 
 
 @inlined
-def qkv_head(qkv: Pointer, paging: Paging, token: int, head: int) -> Pointer:
+def qkv_head(qkv: Rows, paging: Paging, token: int, head: int) -> Pointer:
     """Locate one of a token's heads, which are counted through the queries, then the keys, then the values."""
-    return qkv + (token * (paging.num_query_heads + 2 * paging.num_kv_heads) + head) * paging.head_size
+    return qkv.first + token * qkv.stride + head * paging.head_size
 
 
 class CacheArgs(NamedTuple):
-    qkv: Pointer
+    qkv: Rows
     paging: Paging
+    num_key_heads: int  # in `qkv`: 0 if it has only queries
     rotary: Pointer
-    has_rotary: int
+    num_pairs: int
 
 
 def rotate_and_cache(arguments: Pointer, token: int) -> None:
@@ -67,26 +76,26 @@ def rotate_and_cache(arguments: Pointer, token: int) -> None:
     op: CacheArgs = arguments[0]
     paging = op.paging
     position = paging.positions[token]
-    if op.has_rotary:
-        half = paging.head_size // 2
-        angles = op.rotary + token * paging.head_size
-        for head in range(paging.num_query_heads + paging.num_kv_heads):
-            x = qkv_head(op.qkv, paging, token, head)
-            for k in range(0, half, LANES):
-                cos = load_some(angles + k, half - k)
-                sin = load_some(angles + half + k, half - k)
-                low = load_some(x + k, half - k)
-                high = load_some(x + half + k, half - k)
-                store_some(x + k, low * cos - high * sin, half - k)
-                store_some(x + half + k, high * cos + low * sin, half - k)
+    pairs = op.num_pairs
+    angles = op.rotary + token * 2 * pairs
+    for head in range(paging.num_query_heads + op.num_key_heads):
+        x = qkv_head(op.qkv, paging, token, head) + (paging.head_size - 2 * pairs)
+        for k in range(0, pairs, LANES):
+            cos = load_some(angles + k, pairs - k)
+            sin = load_some(angles + pairs + k, pairs - k)
+            low = load_some(x + k, pairs - k)
+            high = load_some(x + pairs + k, pairs - k)
+            store_some(x + k, low * cos - high * sin, pairs - k)
+            store_some(x + pairs + k, high * cos + low * sin, pairs - k)
 
     slot = position % PAGE_SIZE
-    for kv_head in range(paging.num_kv_heads):
+    for kv_head in range(op.num_key_heads):
         key = qkv_head(op.qkv, paging, token, paging.num_query_heads + kv_head)
-        value = key + paging.num_kv_heads * paging.head_size
+        value = key if paging.is_latent else key + paging.num_kv_heads * paging.head_size
         keys = page_keys(paging, token, position, kv_head)
         values = page_values(paging, token, position, kv_head)
-        for k in range(paging.head_size):
-            keys[k * PAGE_SIZE + slot] = key[k]
+        if not paging.is_latent:
+            for k in range(paging.head_size):
+                keys[k * PAGE_SIZE + slot] = key[k]
         for k in range(0, paging.head_size, LANES):
             store(values + k * PAGE_SIZE + slot * LANES, load_some(value + k, paging.head_size - k))

@@ -9,11 +9,11 @@ from torch.nn.functional import pad
 
 from worker.kernels.cpu.compiler import inlined
 from worker.kernels.cpu.llvm import LANES
-from worker.kernels.cpu.maths import activate, load_some, store_some
+from worker.kernels.cpu.maths import activate, clamped_swiglu, load_some, store_some
 from worker.kernels.cpu.matmul import PREFETCH_DISTANCE, Rows, multiply, multiply_wide
 from worker.kernels.cpu.tiles import TILE_ROWS, WIDE_PANELS
 from worker.kernels.cpu.vector import Pointer, load, scratch
-from worker.kernels.interface import Linear
+from worker.kernels.operands import Activation, Linear
 
 BLOCK_ROWS = 8 * TILE_ROWS  # their inputs stay in the cache while the weights stream past
 
@@ -40,6 +40,7 @@ class LinearArgs(NamedTuple):
     num_outputs: int
     num_parts: int
     activation: int
+    limit: float
     add: int
     num_panels: int  # in a task
     blocks: Pointer  # the table of `Blocks`
@@ -116,7 +117,7 @@ def finish_block(op: LinearArgs, block: Block, sums: Pointer) -> None:
     up_sums = sums_of_part(op, sums, 1)
     for column in range(op.num_panels):
         panel = block.panel + column * block.spacing
-        bias = op.bias + panel * op.num_parts * LANES
+        bias = op.bias + (block.stored_panel + column * block.spacing) * op.num_parts * LANES
         num_columns = op.num_outputs - panel * LANES
         for row in range(block.num_rows):
             at = row * gate_sums.stride + column * LANES
@@ -130,9 +131,39 @@ def finish_block(op: LinearArgs, block: Block, sums: Pointer) -> None:
                 up = load(up_sums.first + at) + load(bias + LANES)
                 if op.has_row_bias:
                     up = up + load_some(row_bias + op.num_outputs, num_columns)
-                y = y * up
+                is_clamped = op.activation == Activation.CLAMPED_SWIGLU  # which `activate` has left alone
+                y = clamped_swiglu(y, up, op.limit) if is_clamped else y * up
 
             out = op.out + (block.first_row + row) * op.num_outputs + panel * LANES
             if op.add:
                 y = y + load_some(out, num_columns)
             store_some(out, y, num_columns)
+
+
+class ByHeadArgs(NamedTuple):
+    x: Rows
+    panels: Pointer
+    out: Rows
+    num_rows: int
+    num_inputs: int  # of one head, as `num_outputs` is
+    num_outputs: int
+    panels_per_member: int
+
+
+def linear_by_head(arguments: Pointer, task: int) -> None:
+    """Multiply one head of all rows by one panel of that head's weight."""
+    op: ByHeadArgs = arguments[0]
+    head, panel = divmod(task, op.panels_per_member)
+    num_columns = op.num_outputs - panel * LANES
+    panel_size = op.num_inputs * LANES
+    weights = op.panels + task * panel_size
+    sums = scratch(BLOCK_ROWS * LANES)
+    if num_columns <= 0:  # the panel only pads
+        return
+    for first_row in range(0, op.num_rows, BLOCK_ROWS):
+        num_rows = min(BLOCK_ROWS, op.num_rows - first_row)
+        x = Rows(op.x.first + first_row * op.x.stride + head * op.num_inputs, op.x.stride)
+        multiply(x, num_rows, weights, op.num_inputs, Rows(sums, LANES), False, weights + panel_size)
+        for row in range(num_rows):
+            out = op.out.first + (first_row + row) * op.out.stride + head * op.num_outputs + panel * LANES
+            store_some(out, load(sums + row * LANES), num_columns)

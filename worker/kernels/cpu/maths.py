@@ -17,7 +17,7 @@ from worker.kernels.cpu.vector import (
     store,
     to_exponent,
 )
-from worker.kernels.interface import Activation
+from worker.kernels.operands import SWIGLU_ALPHA, Activation
 
 # Adding this rounds a float32 to a whole number, and leaves that number plus the exponent's bias in its lowest bits.
 ROUNDER = 1.5 * 2**23 + 127
@@ -124,4 +124,15 @@ def activate(x: Vector, activation: int) -> Vector:
         return x * normal_cdf(x)
     if activation == Activation.RELU:
         return maximum(x, splat(0.0))
+    if activation == Activation.RELU_SQUARED:
+        return x * maximum(x, splat(0.0))
+    if activation == Activation.SIGMOID:
+        return 1.0 / (1.0 + exp(0.0 - x))
     return x
+
+
+@inlined
+def clamped_swiglu(gate: Vector, up: Vector, limit: float) -> Vector:
+    gate = if_less(limit, gate, limit, gate)
+    up = maximum(if_less(limit, up, limit, up), splat(-limit))
+    return gate / (1.0 + exp(-SWIGLU_ALPHA * gate)) * (up + 1.0)

@@ -14,7 +14,9 @@ from worker.kernels.cpu.vector import Pointer, Vector
 # A pointer's type tells how many bits its codes have.
 CODE_BITS = {types.uint8: 8, types.int8: 4}
 
+I8 = ir.IntType(8)
 PAIRS = ir.VectorType(I16, 2 * LANES)
+BYTES = ir.VectorType(I8, 4 * LANES)
 
 
 @instruction(types.int64)
@@ -30,6 +32,50 @@ def load_codes(emitter: Emitter, codes: Pointer, shift: int) -> Vector:
     mask = PAIRS(2 ** CODE_BITS[emitter.types[0].dtype] - 1)
     shifted = builder.lshr(emitter.read(codes, PAIRS), shifts)
     return builder.bitcast(builder.and_(shifted, mask), FLOATS)
+
+
+@instruction(types.int64)
+def has_table(emitter: Emitter, table: Pointer) -> Any:
+    """Tell whether there is a table of what the codes stand for. A pointer to anything but bytes stands for none."""
+    return I64(int(emitter.types[0].dtype == types.uint8))
+
+
+@instruction(VECTOR)
+def look_up_codes(emitter: Emitter, codes: Pointer, shift: int, table: Pointer) -> Vector:
+    """As `load_codes`, but return the 16-bit integers that 4-bit codes stand for.
+
+    The table has their 16 low bytes, and then their 16 high bytes. One lookup serves both bytes of each word.
+    """
+    builder = emitter.builder
+
+    def in_each_word(number: Any) -> Any:
+        return emitter.broadcast(builder.trunc(number, I16), 2 * LANES)
+
+    byte_shift = in_each_word(builder.and_(shift, I64(8)))
+    nibbles = builder.lshr(emitter.read(codes, PAIRS), in_each_word(builder.and_(shift, I64(4))))
+    indices = builder.and_(nibbles, PAIRS(0x0F0F))
+    low_bytes = _look_up_bytes(emitter, table, indices)
+    high_bytes = _look_up_bytes(emitter, builder.gep(table, [I64(16)]), indices)
+    low = builder.and_(builder.lshr(low_bytes, byte_shift), PAIRS(0xFF))
+    high = builder.shl(builder.lshr(high_bytes, byte_shift), PAIRS(8))
+    return builder.bitcast(builder.or_(low, high), FLOATS)
+
+
+def _look_up_bytes(emitter: Emitter, table: Any, indices: Any) -> Any:
+    """Replace each byte of some words with that entry of a table of 16."""
+    builder = emitter.builder
+    entries = emitter.read(table, ir.VectorType(I8, 16))
+    indices = builder.bitcast(indices, BYTES)
+    if emitter.has("avx2"):
+        twice = emitter.shuffle(entries, entries, range(32))
+        halves = [emitter.shuffle(indices, indices, range(first, first + 32)) for first in (0, 32)]
+        low, high = (emitter.call("llvm.x86.avx2.pshuf.b", twice.type, twice, half) for half in halves)
+        return builder.bitcast(emitter.shuffle(low, high, range(64)), PAIRS)
+    found = BYTES(None)
+    for index in map(I32, range(64)):
+        entry = builder.extract_element(entries, builder.extract_element(indices, index))
+        found = builder.insert_element(found, entry, index)
+    return builder.bitcast(found, PAIRS)
 
 
 @instruction(types.void)

@@ -13,7 +13,7 @@ from worker.kernels.cpu.compiler import c_function
 from worker.kernels.cpu.vector import BFLOAT16, FLOAT16
 
 # A call is this many 8-byte words: the kernel's address, its number of tasks, and its arguments as a C struct.
-CALL_WORDS = 24
+CALL_WORDS = 32
 CALL_BYTES = 8 * CALL_WORDS
 KERNEL = 0
 NUM_TASKS = 1

@@ -107,6 +107,24 @@ def scratch(emitter: Emitter, count: int) -> Pointer:
     return memory
 
 
+@instruction(types.CPointer(types.int64))
+def integer_scratch(emitter: Emitter, count: int) -> Pointer:
+    return emitter.builder.alloca(I64, count)
+
+
+@instruction(types.void)
+def transpose(emitter: Emitter, source: Pointer, out: Pointer) -> None:
+    """Write the transpose of 16 consecutive vectors. Four perfect shuffles swap a number's row and column."""
+    builder = emitter.builder
+    half = LANES // 2
+    rows = [emitter.read(builder.gep(source, [I64(row * LANES)]), FLOATS) for row in range(LANES)]
+    interleavings = [[first + index // 2 + index % 2 * LANES for index in range(LANES)] for first in (0, half)]
+    for _ in range(4):
+        rows = [emitter.shuffle(rows[row], rows[row + half], lanes) for row in range(half) for lanes in interleavings]
+    for row, vector in enumerate(rows):
+        builder.store(vector, builder.bitcast(builder.gep(out, [I64(row * LANES)]), FLOATS.as_pointer()), align=1)
+
+
 @instruction(types.float32)
 def lane(emitter: Emitter, vector: Vector, index: int) -> Any:
     return emitter.builder.extract_element(vector, index)

@@ -1,7 +1,7 @@
 """The `cuda` kernels: cuBLAS, Triton and flash-attn, replayed as CUDA graphs.
 
-`backend.py` implements the interface. `attention.py`, `fused.py`, `matmul.py` and `fp8.py` are Triton, `flash.py`
-calls flash-attn, and `graphs.py` captures decode steps.
+`backend.py` implements the interface. `attention.py`, `recurrent.py`, `fused.py`, `matmul.py` and `fp8.py` are Triton,
+`flash.py` calls flash-attn, and `graphs.py` captures decode steps.
 
 This package may import the rest of `worker.kernels`, but not `cpu`, and `worker.weights` and `common`.
 """

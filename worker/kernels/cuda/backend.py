@@ -1,4 +1,7 @@
-"""The `cuda` kernels. Float weights and pages are laid out as for `reference`, which also does the lookups."""
+"""The `cuda` kernels.
+
+Float weights, pages and states are laid out as for `reference`, which also does lookups, gates and routing to experts.
+"""
 
 import atexit
 from collections.abc import Callable, Sequence
@@ -8,10 +11,19 @@ import torch
 from torch import Tensor
 
 from worker.kernels.batch import ForwardBatch
-from worker.kernels.cuda import attention, flash, fused, matmul
+from worker.kernels.cuda import attention, flash, fused, matmul, recurrent
 from worker.kernels.cuda.graphs import CudaGraphs
-from worker.kernels.interface import Activation, AttentionConfig, Blocks, Linear, Norm
-from worker.kernels.reference import ReferenceKernels, linear_in_torch
+from worker.kernels.operands import (
+    Activation,
+    AttentionConfig,
+    Blocks,
+    Convolution,
+    Linear,
+    Norm,
+    Recurrence,
+    ScanInputs,
+)
+from worker.kernels.reference.backend import ReferenceKernels
 from worker.kernels.shard import UNSHARDED, Shard
 from worker.weights.bnb import FourBit
 from worker.weights.fp8 import Fp8
@@ -57,7 +69,7 @@ class CudaKernels(ReferenceKernels):
     def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False, blocks: Blocks | None = None) -> None:
         self._num_launches += 1
         if isinstance(layer.weight, FourBit):
-            linear_in_torch(x, layer, out, add, blocks)
+            super().linear(x, layer, out, add=add, blocks=blocks)
             return
         result = torch.empty_like(out) if add else out
         product = x.new_empty(len(x), 2 * out.shape[1]) if layer.gated else result
@@ -65,7 +77,7 @@ class CudaKernels(ReferenceKernels):
         if layer.row_bias is not None:
             product += layer.row_bias
         if layer.gated or layer.activation is not Activation.NONE:
-            fused.activate(product, layer.activation, layer.gated, result)
+            fused.activate(product, layer, result)
         if add:
             out += result
 
@@ -85,13 +97,17 @@ class CudaKernels(ReferenceKernels):
         else:
             attention.attend(qkv, heads, batch, cache, out)
 
+    def convolve(self, x: Tensor, convolution: Convolution, batch: ForwardBatch, states: Tensor, out: Tensor) -> None:
+        recurrent.convolve(x, convolution, batch, states, out)
+
+    def scan(self, x: ScanInputs, recurrence: Recurrence, batch: ForwardBatch, states: Tensor, out: Tensor) -> None:
+        recurrent.scan(x, recurrence, batch, states, out)
+
 
 def _multiply_and_add_bias(x: Tensor, layer: Linear, blocks: Blocks | None, out: Tensor) -> None:
     """Use cuBLAS for a plain float layer, and Triton for a quantized or stacked one."""
     if blocks or not isinstance(layer.weight, Tensor):
-        matmul.multiply(x, layer.weight, blocks, out)
-        if layer.bias is not None:
-            out += layer.bias
+        matmul.multiply(x, layer.weight, layer.bias, blocks, out)
     elif layer.bias is None:
         torch.mm(x, layer.weight.T, out=out)
     else:

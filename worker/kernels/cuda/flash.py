@@ -9,7 +9,7 @@ from torch import Tensor
 from common.errors import first_line
 from common.system.extras import install_command
 from worker.kernels.batch import BatchBuffers, Chunk, ForwardBatch
-from worker.kernels.interface import AttentionConfig
+from worker.kernels.operands import AttentionConfig
 
 PAGE_SIZE = 256  # the least that it takes
 BUSY_HEADS = 128  # KV heads over all sequences that keep a GPU busy without splitting their keys
@@ -25,8 +25,10 @@ def is_usable(heads: AttentionConfig, device: torch.device, dtype: torch.dtype) 
         log.info("Attention is by our Triton kernels, since flash-attn is not installed (%s)", INSTALL)
     elif dtype not in (torch.float16, torch.bfloat16):
         log.info("Attention is by our Triton kernels, since flash-attn does not take %s", dtype)
-    elif heads.size > 256 or heads.size % 8:
+    elif not _takes_size(heads):
         log.info("Attention is by our Triton kernels, since flash-attn does not suit heads of size %d", heads.size)
+    elif not _is_plain(heads):
+        log.info("Attention is by our Triton kernels, since flash-attn has no sinks, chunked windows or latents")
     elif error := _try_out(heads, device, dtype):
         log.warning(
             "Attention is by our Triton kernels, since flash-attn is broken (%s). "
@@ -38,6 +40,14 @@ def is_usable(heads: AttentionConfig, device: torch.device, dtype: torch.dtype) 
         log.info("Attention is by flash-attn, which is installed and suits the model")
         return True
     return False
+
+
+def _is_plain(heads: AttentionConfig) -> bool:
+    return heads.sinks is None and not heads.is_chunked and not heads.latent_size
+
+
+def _takes_size(heads: AttentionConfig) -> bool:
+    return heads.size <= 256 and heads.size % 8 == 0
 
 
 def _try_out(heads: AttentionConfig, device: torch.device, dtype: torch.dtype) -> Exception | None:
@@ -60,10 +70,10 @@ def _try_out(heads: AttentionConfig, device: torch.device, dtype: torch.dtype) -
 def suits(heads: AttentionConfig, batch: ForwardBatch) -> bool:
     """Say whether flash-attn should take this forward pass, or else our Triton kernels.
 
-    It has only the causal mask. And it splits a decode's keys by the longest possible sequence, so with a long
-    context, a few short sequences would keep only a few processors busy.
+    It has only the causal mask and the sliding window, and no sinks or latents. And it splits a decode's keys by the
+    longest possible sequence, so with a long context, a few short sequences would keep only a few processors busy.
     """
-    if not batch.is_causal:
+    if not (batch.is_causal and _is_plain(heads) and _takes_size(heads)):
         return False
     only_decodes = batch.num_decodes == len(batch.chunks)
     has_few_heads = len(batch.chunks) * heads.num_kv_heads < BUSY_HEADS

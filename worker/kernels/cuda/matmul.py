@@ -1,7 +1,7 @@
 """The matrix products that cuBLAS lacks, in one Triton kernel.
 
-It dequantizes integer and FP8 weights as it reads them. It is also the grouped GEMM of experts and LoRA adapters, in
-which each block of rows has other weights.
+It dequantizes integer, MXFP4 and FP8 weights as it reads them. It is also the grouped GEMM of experts and LoRA
+adapters, in which each block of rows has other weights.
 """
 
 import math
@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from worker.kernels.cuda.fp8 import from_fp8
-from worker.kernels.interface import Blocks
+from worker.kernels.operands import Blocks
 from worker.weights.fp8 import Fp8
 from worker.weights.quantized import Quantized
 
@@ -28,7 +28,8 @@ class PackedWeight:
 
     codes: Tensor  # [outputs, bytes]. Of two 4-bit codes, the first is in the low half
     scales: Tensor | None = None  # without them, the codes are plain floats
-    zeros: Tensor | None = None  # without them, the codes are FP8
+    zeros: Tensor | None = None  # without them or a table, the codes are FP8
+    table: Tensor | None = None  # what each code stands for
     bits: int = 8
     group_size: int = MAX_TILE
     order: Tensor | None = None  # the input that each column takes, if they are permuted
@@ -58,7 +59,8 @@ def pack(weight: Quantized | Fp8, device: torch.device, dtype: torch.dtype) -> P
     return PackedWeight(
         codes=to_device(codes),
         scales=to_device(weight.scales),
-        zeros=to_device(weight.zeros),
+        zeros=to_device(weight.zeros) if weight.table is None else None,
+        table=None if weight.table is None else to_device(weight.table),
         bits=weight.bits,
         group_size=group_size,
         order=None if weight.order is None else to_device(weight.order),
@@ -66,8 +68,8 @@ def pack(weight: Quantized | Fp8, device: torch.device, dtype: torch.dtype) -> P
     )
 
 
-def multiply(x: Tensor, weight: PackedWeight | Tensor, blocks: Blocks | None, out: Tensor) -> None:
-    """Write `x @ weight.T` to `out`. With `blocks`, each block of rows takes its own member of the weight."""
+def multiply(x: Tensor, weight: PackedWeight | Tensor, bias: Tensor | None, blocks: Blocks | None, out: Tensor) -> None:
+    """Write `x @ weight.T + bias` to `out`. With `blocks`, each block of rows takes its own member of both."""
     if isinstance(weight, Tensor):
         weight = PackedWeight(weight)
     if weight.order is not None:
@@ -86,6 +88,8 @@ def multiply(x: Tensor, weight: PackedWeight | Tensor, blocks: Blocks | None, ou
         codes=weight.codes,
         scales=weight.scales,
         zeros=weight.zeros,
+        table=weight.table,
+        bias=bias,
         blocks=blocks.table if blocks else None,
         out=out,
         num_rows=len(x),
@@ -106,6 +110,8 @@ def _multiply(
     codes: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
+    table: tl.tensor,
+    bias: tl.tensor,
     blocks: tl.tensor,
     out: tl.tensor,
     num_rows: tl.tensor,
@@ -149,11 +155,15 @@ def _multiply(
 
         if scales is not None:
             group = weight_row * num_groups + start // group_size
-            if zeros is None:
+            if table is not None:
+                unscaled = tl.load(table + weights.to(tl.int32))
+            elif zeros is None:
                 unscaled = from_fp8(weights, 4)
             else:
                 unscaled = weights.to(tl.float32) - tl.load(zeros + group, weight_mask, 0.0).to(tl.float32)
             scale = tl.load(scales + group, weight_mask, 0.0).to(tl.float32)
             weights = (unscaled * scale).to(inputs.dtype)
         sums = tl.dot(inputs, tl.trans(weights), sums, input_precision="ieee")
+    if bias is not None:
+        sums += tl.load(bias + member * num_outputs + column, column < num_outputs, 0.0).to(tl.float32)[None, :]
     tl.store(out + row * num_outputs + column[None, :], sums, row_mask & (column[None, :] < num_outputs))

@@ -5,8 +5,11 @@ from functools import partial
 from typing import Any
 
 from common.errors import StartupError
-from worker.models.families.parts import alibi, heads, refuse, rotaries, spec_of, unscaled_frequencies, windows
-from worker.models.spec import Bias, ModelSpec, NormKind, QkNorm, RopeConfig, WeightNames
+from worker.models.families.parts import alibi, attention_layers, dense_layers, heads, refuse, spec_of, windows
+from worker.models.families.rope import rotaries, unscaled_frequencies
+from worker.models.spec.mixers import QkNorm, RopeConfig
+from worker.models.spec.model import Bias, ModelSpec, NormKind
+from worker.models.spec.names import MlpNames, WeightNames
 
 GPT_2 = WeightNames(
     embedding="transformer.wte",
@@ -17,8 +20,7 @@ GPT_2 = WeightNames(
     qkv=("attn.c_attn",),
     attention_out="attn.c_proj",
     mlp_norm="ln_2",
-    mlp_in=("mlp.c_fc",),
-    mlp_out="mlp.c_proj",
+    mlp=MlpNames(("mlp.c_fc",), "mlp.c_proj"),
 )
 FALCON = WeightNames(
     embedding="transformer.word_embeddings",
@@ -26,8 +28,7 @@ FALCON = WeightNames(
     layers="transformer.h",
     qkv=("self_attention.query_key_value",),
     attention_out="self_attention.dense",
-    mlp_in=("mlp.dense_h_to_4h",),
-    mlp_out="mlp.dense_4h_to_h",
+    mlp=MlpNames(("mlp.dense_h_to_4h",), "mlp.dense_4h_to_h"),
     grouped_qkv=True,
 )
 
@@ -35,7 +36,8 @@ FALCON = WeightNames(
 def _like_gpt(config: Any, names: WeightNames, activation: str, **changes: Any) -> ModelSpec:
     """Build the spec of a model that is like GPT-2, except for `changes`."""
     defaults = {
-        "mlp_size": getattr(config, "n_inner", None) or 4 * config.hidden_size,
+        "mixers": attention_layers(config),
+        "mlps": dense_layers(config, getattr(config, "n_inner", None) or 4 * config.hidden_size),
         "norm_eps": changes.get("norm_eps") or config.layer_norm_epsilon,
         "norm": NormKind.LAYER,
         "biases": Bias.LAYERS,
@@ -53,14 +55,16 @@ def gpt2(config: Any) -> ModelSpec:
     if getattr(config, "attention_head_type", None) == "multiquery":  # SantaCoder, as it was first published
         names = replace(names, qkv=("attn.q_attn", "attn.kv_attn"))
         attention = replace(attention, num_kv_heads=1)
-    return _like_gpt(config, names, config.activation_function, heads=attention)
+    return _like_gpt(config, names, config.activation_function, mixers=attention_layers(config, attention))
 
 
 def gpt_bigcode(config: Any) -> ModelSpec:
     attention = heads(config, num_kv_heads=1 if config.multi_query else config.n_head)
     if not config.scale_attn_weights:
         attention = replace(attention, scale=1)
-    return _like_gpt(config, replace(GPT_2, grouped_qkv=True), config.activation_function, heads=attention)
+    return _like_gpt(
+        config, replace(GPT_2, grouped_qkv=True), config.activation_function, mixers=attention_layers(config, attention)
+    )
 
 
 def gptj(config: Any) -> ModelSpec:
@@ -70,8 +74,7 @@ def gptj(config: Any) -> ModelSpec:
         qkv=("attn.q_proj", "attn.k_proj", "attn.v_proj"),
         attention_out="attn.out_proj",
         mlp_norm="ln_1",
-        mlp_in=("mlp.fc_in",),
-        mlp_out="mlp.fc_out",
+        mlp=MlpNames(("mlp.fc_in",), "mlp.fc_out"),
     )
     rotary_dim = config.rotary_dim or heads(config).size
     rope = RopeConfig(partial(unscaled_frequencies, rotary_dim, 10000.0), interleaved=True)
@@ -79,7 +82,7 @@ def gptj(config: Any) -> ModelSpec:
         config,
         names,
         config.activation_function,
-        rotaries=(rope,) * config.n_layer,
+        mixers=attention_layers(config, rotaries=[rope] * config.n_layer),
         biases=Bias.MLP | Bias.NORM | Bias.HEAD,
         parallel_residual=True,
     )
@@ -99,10 +102,9 @@ def gpt_neox(config: Any) -> ModelSpec:
         config,
         names,
         config.hidden_act,
-        heads=heads(config, num_kv_heads=config.num_attention_heads),
-        mlp_size=config.intermediate_size,
+        mixers=attention_layers(config, heads(config, num_kv_heads=config.num_attention_heads), rotaries(config)),
+        mlps=dense_layers(config, config.intermediate_size),
         norm_eps=config.layer_norm_eps,
-        rotaries=rotaries(config),
         biases=Bias.MLP | Bias.NORM | Bias.ATTENTION.when(config.attention_bias),
         parallel_residual=config.use_parallel_residual,
     )
@@ -121,17 +123,25 @@ def opt(config: Any) -> ModelSpec:
         attention_norm="self_attn_layer_norm",
         attention_out="self_attn.out_proj",
         mlp_norm="final_layer_norm",
-        mlp_in=("fc1",),
-        mlp_out="fc2",
+        mlp=MlpNames(("fc1",), "fc2"),
     )
     biases = Bias.NORM | Bias.LAYERS.when(config.enable_bias)
-    return _like_gpt(config, names, config.activation_function, mlp_size=config.ffn_dim, norm_eps=1e-5, biases=biases)
+    return _like_gpt(
+        config,
+        names,
+        config.activation_function,
+        mlps=dense_layers(config, config.ffn_dim),
+        norm_eps=1e-5,
+        biases=biases,
+    )
 
 
 def bloom(config: Any) -> ModelSpec:
     refuse(config.apply_residual_connection_post_layernorm, "a norm of the residual itself")
     names = replace(FALCON, embedding_norm="transformer.word_embeddings_layernorm")
-    return _like_gpt(config, names, "gelu_new", heads=heads(config, slopes=alibi(config.n_head)))
+    return _like_gpt(
+        config, names, "gelu_new", mixers=attention_layers(config, heads(config, slopes=alibi(config.n_head)))
+    )
 
 
 def mpt(config: Any) -> ModelSpec:
@@ -147,18 +157,17 @@ def mpt(config: Any) -> ModelSpec:
         qkv=("attn.Wqkv",),
         attention_out="attn.out_proj",
         mlp_norm="norm_2",
-        mlp_in=("ffn.up_proj",),
-        mlp_out="ffn.down_proj",
+        mlp=MlpNames(("ffn.up_proj",), "ffn.down_proj"),
     )
     slopes = alibi(config.n_heads, max_bias=attention.alibi_bias_max)
+    scaled_heads = heads(config, scale=attention.softmax_scale or heads(config).scale, slopes=slopes)
     return _like_gpt(
         config,
         names,
         "gelu",
-        heads=heads(config, scale=attention.softmax_scale or heads(config).scale, slopes=slopes),
-        mlp_size=int(config.expansion_ratio * config.d_model),
+        mixers=attention_layers(config, scaled_heads, clip_qkv=attention.clip_qkv),
+        mlps=dense_layers(config, int(config.expansion_ratio * config.d_model)),
         biases=Bias.NONE,
-        clip_qkv=attention.clip_qkv,
     )
 
 
@@ -177,13 +186,13 @@ def falcon(config: Any) -> ModelSpec:
     else:
         num_kv_heads = config.num_attention_heads
     slopes = alibi(config.num_attention_heads, config.head_dim**-0.5) if config.alibi else None
+    attention = heads(config, num_kv_heads=num_kv_heads, slopes=slopes)
     return _like_gpt(
         config,
         names,
         config.activation,
-        heads=heads(config, num_kv_heads=num_kv_heads, slopes=slopes),
-        mlp_size=config.ffn_hidden_size,
-        rotaries=() if config.alibi else rotaries(config),
+        mixers=attention_layers(config, attention, rotaries=() if config.alibi else rotaries(config)),
+        mlps=dense_layers(config, config.ffn_hidden_size),
         biases=Bias.NORM | Bias.LAYERS.when(config.bias),
         parallel_residual=config.parallel_attn,
     )
@@ -195,17 +204,17 @@ def phi(config: Any) -> ModelSpec:
         qk_norms=("self_attn.q_layernorm", "self_attn.k_layernorm"),
         attention_out="self_attn.dense",
         mlp_norm="input_layernorm",
-        mlp_in=("mlp.fc1",),
-        mlp_out="mlp.fc2",
+        mlp=MlpNames(("mlp.fc1",), "mlp.fc2"),
     )
     return _like_gpt(
         config,
         names,
         config.hidden_act,
-        mlp_size=config.intermediate_size,
+        mlps=dense_layers(config, config.intermediate_size),
         norm_eps=config.layer_norm_eps,
-        rotaries=rotaries(config),
-        qk_norm=QkNorm.SHARED if config.qk_layernorm else None,
+        mixers=attention_layers(
+            config, rotaries=rotaries(config), qk_norm=QkNorm.SHARED if config.qk_layernorm else None
+        ),
         biases=Bias.LAYERS | Bias.HEAD,
         parallel_residual=True,
     )
@@ -214,11 +223,10 @@ def phi(config: Any) -> ModelSpec:
 def starcoder2(config: Any) -> ModelSpec:
     return _like_gpt(
         config,
-        WeightNames(mlp_in=("mlp.c_fc",), mlp_out="mlp.c_proj"),
+        WeightNames(mlp=MlpNames(("mlp.c_fc",), "mlp.c_proj")),
         config.hidden_act,
-        mlp_size=config.intermediate_size,
+        mlps=dense_layers(config, config.intermediate_size),
         norm_eps=config.norm_epsilon,
-        rotaries=rotaries(config),
-        windows=windows(config),
+        mixers=attention_layers(config, rotaries=rotaries(config), windows=windows(config)),
         biases=Bias.NORM | Bias.LAYERS.when(config.use_bias),
     )

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from common.errors import StartupError
 from worker.weights.formats.bitsandbytes import BitsAndBytes
 from worker.weights.formats.gptq import Awq, Gptq
+from worker.weights.formats.mxfp4 import Mxfp4
 from worker.weights.formats.scaled import Scaled
 from worker.weights.reader import Format, Weights
 
@@ -42,6 +43,8 @@ def detect_format(
         return _gptq_or_awq(weights, declared, bits, group_size)
     if method in ("compressed-tensors", "fp8", "fbgemm_fp8"):
         return Scaled.from_config(declared.config)
+    if method == "mxfp4":
+        return Mxfp4()
     if method == "bitsandbytes" or "load_in_4bit" in declared.config or "load_in_8bit" in declared.config:
         return BitsAndBytes()
     if method:

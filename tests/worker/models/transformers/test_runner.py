@@ -11,6 +11,7 @@ from common.generation import GenerationRequest, SamplingParams
 from tests.support.bare import run_all
 from tests.support.checkpoints import T5, edit_json, edit_tensors, oracle, save_tiny
 from tests.support.engines import load_engine
+from tests.support.families import DELTA_NET
 from tests.support.logits import assert_as_transformers
 
 DEEPSEEK = {"num_key_value_heads": 6, "kv_lora_rank": 12, "q_lora_rank": 14, "qk_rope_head_dim": 4, "v_head_dim": 6}
@@ -24,13 +25,12 @@ MODELS = {
     "marian": {"decoder_vocab_size": 403},
     "m2m_100": {"decoder_start_token_id": 1},
     "mamba": {},
-    "deepseek_v2": DEEPSEEK,
-    "deepseek_v3": DEEPSEEK,
+    "deepseek_v3": DEEPSEEK | {"hidden_act": "mish"},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "clip_qkv": 8.0, "rope_theta": 1e4}, "ffn_config": DBRX_MLP},
     "opt": {"word_embed_proj_dim": 20, "do_layer_norm_before": False},
     "gpt_neo": {"window_size": 16},
     "cohere2": {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]},
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": DELTA_NET | {"hidden_act": "mish"},
     "llama": {"hidden_act": "mish"},
     "switch_transformers": T5 | {"num_decoder_layers": 2, "num_experts": 2, "num_sparse_decoder_layers": 1},
 }

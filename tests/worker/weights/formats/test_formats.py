@@ -181,6 +181,5 @@ def test_bitsandbytes_with_experts_and_on_transformers_modules(tmp_path, family)
 def test_four_bits_take_under_35_percent(tmp_path):
     base = save_tiny(tmp_path / "base", **WIDE | {"hidden_size": 384, "intermediate_size": 768})
     folder, expected = by_compressed_tensors(base, tmp_path / "out", num_bits=4, group_size=32)
-    layers = load_engine(folder).model.parameters.layers
-    held = sum(linear.weight.nbytes for layer in layers for linear in layer.linears)
+    held = sum(projection.linear.weight.nbytes for projection in load_engine(folder).model.parameters.projections)
     assert held < 0.35 * 2 * sum(weight.numel() for weight in expected.values())

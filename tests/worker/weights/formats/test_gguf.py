@@ -128,7 +128,8 @@ def test_logits(tmp_path, family, shape, kinds, bound):
 
 def test_a_file_of_floats_can_be_rounded(tmp_path):
     write_gguf(save_tiny(tmp_path / "base", **WIDE), tmp_path / "model.gguf", "llama", [KINDS.F16])
-    assert load_engine(tmp_path / "model.gguf", quantize="int4").model.parameters.layers[0].qkv.weight.group_size == 64
+    projections = load_engine(tmp_path / "model.gguf", quantize="int4").model.parameters.projections
+    assert projections[0].linear.weight.group_size == 64
 
 
 def test_its_tokenizer_and_template_need_no_torch(tmp_path):

@@ -1,6 +1,7 @@
 """PagedAttention's allocator, with automatic prefix caching.
 
-It hands out KV pages by number, and remembers what full ones hold so that sequences can share them.
+It hands out KV pages by number, and remembers what full ones hold so that sequences can share them. The slots
+of recurrent states are handed out in the same way.
 """
 
 from collections import OrderedDict
@@ -24,9 +25,16 @@ class PageAllocator:
         self._page_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
 
+    def __contains__(self, digest: bytes) -> bool:
+        return digest in self._page_of
+
     @property
     def num_free(self) -> int:
         return self.num_pages - len(self._holders)
+
+    def is_private(self, page: int) -> bool:
+        """Say whether a page's one holder may overwrite it."""
+        return self._holders[page] == 1 and page not in self._hash_of
 
     def find(self, hashes: Iterable[bytes]) -> list[int]:
         """Return the pages of the longest cached prefix."""
@@ -47,13 +55,23 @@ class PageAllocator:
         if self._page_of.setdefault(digest, page) == page:
             self._hash_of[page] = digest
 
-    def release(self, pages: Sequence[int]) -> None:
+    def remove_from_cache(self, digest: bytes) -> None:
+        page = self._page_of.pop(digest, None)
+        if page is None:  # it has been evicted
+            return
+        del self._hash_of[page]
+        if page in self._idle:
+            del self._idle[page]
+            self._empty.append(page)
+
+    def release(self, pages: Sequence[int], evict_first: bool = False) -> None:
         for page in reversed(pages):  # a prefix's end is evicted before its start, which more prompts share
             self._holders[page] -= 1
             if self._holders[page] == 0:
                 del self._holders[page]
                 if page in self._hash_of:
                     self._idle[page] = None
+                    self._idle.move_to_end(page, last=not evict_first)
                 else:
                     self._empty.append(page)
 

@@ -9,8 +9,8 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from api.errors import ApiError, hung_up
-from api.http import anthropic_errors, openai_errors
-from api.http.anthropic_errors import anthropic_body, anthropic_status
+from api.http import openai_errors
+from api.http.anthropic_errors import anthropic_body, anthropic_status, is_anthropic
 from api.http.json import Json, to_json
 from api.http.openai_errors import openai_body, openai_status
 
@@ -37,7 +37,7 @@ class JsonResponse(Response):
 def error_response(error: ApiError, scope: Scope, headers: dict[str, str]) -> Response:
     """Answer in the protocol of the route that was called."""
     headers = error.headers | headers
-    if scope["path"].startswith(anthropic_errors.PATH_PREFIX):
+    if is_anthropic(scope):
         return JsonResponse(anthropic_body(error), anthropic_status(error), headers)
     if scope["path"].startswith(openai_errors.PATH_PREFIX):
         return JsonResponse(openai_body(error), openai_status(error), headers)

@@ -53,7 +53,7 @@ class Preparer:
         model = await self._models.find_for(body)
         kept_input = None
         if isinstance(body, ResponsesBody):
-            body = await self.responses.resolve(body)
+            body = await self.responses.resolve(body, renews_chain=body.store)
             kept_input = await self.responses.kept_input(body) if body.store else None
         model_input = await self.off_loop(partial(body.translate, model))
         files = await self.fetch_images(model_input, model, before_waiting)
@@ -77,12 +77,14 @@ class Preparer:
         """Count the tokens of a request's prompt, however many they are."""
         model = await self._models.find_for(body)
         if isinstance(body, ResponsesBody):
-            body = await self.responses.resolve(body)
-        conversation = await self.off_loop(body.translate_prompt)
+            body = await self.responses.resolve(body, renews_chain=False)
+        conversation = await self.off_loop(partial(body.translate, model))
         files = await self.fetch_images(conversation, model)
 
         def count() -> int:
-            return len(chat.tokenize(chat.render(conversation, model).text, conversation, model, files).ids)
+            kept = _truncated(conversation, model, files)
+            text = chat.render(kept, model).text
+            return len(chat.tokenize(text, kept, model, files).ids)
 
         return await self.off_loop(count)
 
@@ -103,9 +105,17 @@ class Preparer:
 
 
 def _encode(model_input: ModelInput, model: ServedModel, files: ImageFiles) -> EncodedInput:
-    def count_tokens(conversation: Conversation) -> int:
-        return len(inputs.encode(conversation, model, files).requests[0].prompt)
-
-    if isinstance(model_input, Conversation) and model_input.drops_old_turns:
-        model_input = without_old_turns(model_input, count_tokens, model.limits.max_input_tokens)
+    if isinstance(model_input, Conversation):
+        model_input = _truncated(model_input, model, files)
     return inputs.encode(model_input, model, files)
+
+
+def _truncated(conversation: Conversation, model: ServedModel, files: ImageFiles) -> Conversation:
+    """Drop the turns that do not fit, if the request asks for that."""
+    if not conversation.drops_old_turns:
+        return conversation
+
+    def count_tokens(candidate: Conversation) -> int:
+        return len(inputs.encode(candidate, model, files).requests[0].prompt)
+
+    return without_old_turns(conversation, count_tokens, model.limits.max_input_tokens)

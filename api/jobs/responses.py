@@ -8,11 +8,13 @@ import pydantic_core
 
 from api.errors import ApiError, PreviousResponseNotFound, invalid, not_found
 from api.http.body import max_bytes_with_images
-from api.http.json import Json, to_json
+from api.http.json import Json, check_structure, to_json
+from api.http.payload import fits_without_base64
 from api.jobs.pacing import off_loop_if_large
 from api.jobs.queue import QueueClient
 from api.jobs.results import by_sequence, reading_job
 from api.jobs.threads import classify_request
+from api.protocols.arguments import limit_arguments
 from api.protocols.openai.responses.ids import job_id_of, job_id_of_item, response_id
 from api.protocols.openai.responses.items import BaseItem, HostedCall, ItemReference, as_json, as_listed, decode_items
 from api.protocols.openai.responses.reply import ResponsesReplyFormat
@@ -55,9 +57,15 @@ class StoredResponses:
         items: list[Json] = await self._off_loop(partial(_listed_items, links))
         return items
 
-    async def resolve(self, body: ResponsesBody) -> ResponsesBody:
-        """Fetch the chain that a request goes on from, and the items that it refers to."""
-        history = await self._history(body.previous_response_id) if body.previous_response_id else []
+    async def resolve(self, body: ResponsesBody, *, renews_chain: bool) -> ResponsesBody:
+        """Fetch the chain that a request goes on from, and the items that it refers to.
+
+        With `renews_chain`, the chain's time to live starts again, as it must for a request that becomes its next link.
+        """
+        history = []
+        if body.previous_response_id:
+            keep_s = self._settings.job_ttl if renews_chain else None
+            history = await self._history(body.previous_response_id, keep_s)
         referred = await self._referred([item.id for item in body.input if isinstance(item, ItemReference)])
         items = []
         for item in body.input:
@@ -73,9 +81,9 @@ class StoredResponses:
         data = await self._off_loop(lambda: to_json(list(map(as_json, body.input))))
         return KeptInput(data, job_id_of(body.previous_response_id or ""))
 
-    async def _history(self, previous_id: str) -> list[BaseItem]:
+    async def _history(self, previous_id: str, keep_s: int | None) -> list[BaseItem]:
         job_id = job_id_of(previous_id)
-        links = [link async for link in self._links(job_id, self._settings.job_ttl)]
+        links = [link async for link in self._links(job_id, keep_s)]
         if not links:
             raise PreviousResponseNotFound("names no stored response: it may have expired")
         if missing_id := links[-1].previous_id:
@@ -83,7 +91,7 @@ class StoredResponses:
         lists: list[bytes] = []
         for link in reversed(links):
             lists += link.input, link.output or await self._save_output(link.job_id, "`previous_response_id`")
-        return await self._decoded(lists)
+        return await self._decoded(lists, "`previous_response_id`")
 
     async def _links(self, job_id: str | None, keep_s: int | None) -> AsyncIterator[Link]:
         """Yield a chain's links from its end, until its start or one that is gone."""
@@ -115,14 +123,28 @@ class StoredResponses:
                 bytes_left -= len(outputs[-1])
             if bytes_left < 0:
                 raise _too_much("`input`")
-        return {item.id: item for item in await self._decoded(outputs)}
+        return {item.id: item for item in await self._decoded(outputs, "`input`")}
 
-    async def _decoded(self, lists: list[bytes]) -> list[BaseItem]:
+    async def _decoded(self, lists: list[bytes], field: str) -> list[BaseItem]:
+        """Decode the stored items that `field` leads to. They cost as much as a body's, so they have its limits."""
         if not lists:
             return []
-        classify_request(b"".join(lists), at_least=True)  # a short request may stand for a long one
-        items: list[BaseItem] = await self._off_loop(partial(_decode_all, lists))
-        return items
+        data = b"".join(lists)
+        classify_request(data, at_least=True)  # a short request may stand for a long one
+
+        def decode() -> list[BaseItem]:
+            if not fits_without_base64(data, self._settings.payload_limit):
+                raise _too_much(field)
+            try:
+                check_structure(lists)
+                items = _parse_all(lists)
+                limit_arguments(item.get("arguments") for item in items)
+            except ValueError as error:
+                raise invalid(f"{field} leads to a history that {error}", 413) from error
+            return decode_items(items)
+
+        decoded: list[BaseItem] = await self._off_loop(decode)
+        return decoded
 
 
 def _too_much(field: str) -> ApiError:
@@ -143,16 +165,21 @@ def _describe(job_id: str, job: StoredJob) -> Json:
 
 def _kept_output(response: Json) -> bytes:
     """Write a response's output as input items, which have no logprobs."""
-    return to_json(list(map(as_json, _decode_all([to_json(response["output"])]))))
+    items = decode_items(pydantic_core.from_json(to_json(response["output"])))
+    return to_json(list(map(as_json, items)))
 
 
-def _decode_all(lists: list[bytes]) -> list[BaseItem]:
-    return [item for items in lists for item in decode_items(pydantic_core.from_json(items))]
+def _parse_all(lists: list[bytes]) -> list[Json]:
+    return [item for items in lists for item in pydantic_core.from_json(items)]
 
 
 def _listed_items(links: list[Link]) -> list[Json]:
-    listed: list[Json] = []
+    """Word a chain's items, each with an id of its own, since a page starts after an id."""
+    by_id: dict[str, Json] = {}
     for link in reversed(links):
-        items = [*pydantic_core.from_json(link.input), *pydantic_core.from_json(link.output or b"[]")]
-        listed += (as_listed(item, f"item_{digest(f'{link.job_id} {place}')}") for place, item in enumerate(items))
-    return listed
+        for place, item in enumerate(_parse_all([link.input, link.output or b"[]"])):
+            id_ = item.get("id")
+            if not id_ or id_ in by_id:
+                id_ = "item_" + digest(f"{link.job_id} {place}")
+            by_id[id_] = as_listed(item) | {"id": id_}
+    return list(by_id.values())

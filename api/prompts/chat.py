@@ -29,6 +29,8 @@ class RenderedChat(NamedTuple):
 
 
 def render(conversation: Conversation, model: ServedModel) -> RenderedChat:
+    if conversation.image_urls() and not model.takes_images:
+        raise invalid(f"`{conversation.prompt_field}` has an image, but {model.id} takes no images")
     tools = []
     if conversation.tool_choice.mode is not ToolMode.NONE:
         tools = [template_tool(tool) for tool in conversation.tools]
@@ -105,13 +107,11 @@ def _content(parts: Sequence[str | Image], model: ServedModel, probes: Probes) -
     """Write a message's parts as one text, with a mark for each image."""
     pieces = []
     for is_image, run in groupby(parts, key=lambda part: isinstance(part, Image)):
-        if not is_image:
-            text = probes.join_texts(list(map(str, run)))
-            pieces.append(model.mark(text, markdown=False).text)
-        elif model.takes_images:
+        if is_image:
             pieces += [MARK for _ in run]
         else:
-            raise invalid(f"`image_url` is not supported, since {model.id} takes no images")
+            text = probes.join_texts(list(map(str, run)))
+            pieces.append(model.mark(text, markdown=False).text)
     return "".join(pieces)
 
 

@@ -88,5 +88,8 @@ class ConversationBody(SampledBody):
     """Variables for the template, such as `enable_thinking`"""
 
     @abstractmethod
+    def translate(self, model: ServedModel) -> Conversation: ...
+
+    @abstractmethod
     def translate_prompt(self) -> Conversation:
         """Translate only what the prompt is made of, which is all that tokenizing needs."""

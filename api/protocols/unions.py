@@ -40,6 +40,13 @@ def by_type(
     return _union(tuple(dict.fromkeys(kinds.values())), choose, f"should be an object whose `type` is one of {names}")
 
 
+def string_or(string: Any, other: Any) -> GetPydanticSchema:
+    """Take a string as the first type, and any other value as the second."""
+    discriminator = Discriminator(lambda data: "<string>" if isinstance(data, str) else "<other>")
+    union: Any = Annotated[Annotated[string, Tag("<string>")] | Annotated[other, Tag("<other>")], discriminator]
+    return GetPydanticSchema(lambda _, handler: handler.generate_schema(union))
+
+
 def _union(
     members: tuple[type[BaseModel], ...], choose: Callable[[Any], type[BaseModel] | None], message: str
 ) -> GetPydanticSchema:

@@ -3,15 +3,18 @@
 from itertools import chain
 from typing import Annotated
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 
 from api.errors import ApiError
+from api.http.anthropic_errors import is_anthropic
 from api.http.json import Json
 from api.http.responses import JsonResponse
 from api.jobs.services import Services
 from api.prompts.names import choose_model
 from api.prompts.served_model import ServedModel
+from api.protocols.anthropic import models as anthropic_models
+from api.protocols.anthropic.request import MessagesBody
 from api.protocols.schemas import OpenAiError, replies
 from api.routes.dependencies import ServicesDep
 from common import VERSION
@@ -82,23 +85,30 @@ async def info(services: ServicesDep, name: Annotated[str | None, Query(alias="m
 
 
 @router.get("/v1/models", responses=replies(error=OpenAiError))
-async def models(services: ServicesDep) -> Response:
-    described = await _describe_names(services)
-    return JsonResponse({"object": "list", "data": list(described.values())})
+async def models(request: Request, services: ServicesDep) -> Response:
+    """In Anthropic's form, if the request has the `anthropic-version` header."""
+    by_name = await _models_by_name(services)
+    if is_anthropic(request.scope):
+        return JsonResponse(anthropic_models.list_models(by_name))
+    return JsonResponse({"object": "list", "data": [_describe_name(name, model) for name, model in by_name.items()]})
 
 
 @router.get("/v1/models/{name:path}", responses=replies(error=OpenAiError))
-async def one_model(name: str, services: ServicesDep) -> Response:
-    described = await _describe_names(services)
-    served_name = choose_model(name, {served: served for served in described})
-    return JsonResponse(described[served_name])
+async def one_model(name: str, request: Request, services: ServicesDep) -> Response:
+    by_name = await _models_by_name(services)
+    names = {served: served for served in by_name}
+    if is_anthropic(request.scope):
+        served_name = choose_model(name, names, MessagesBody.default_model_prefixes)
+        return JsonResponse(anthropic_models.describe_model(served_name, by_name[served_name]))
+    served_name = choose_model(name, names)
+    return JsonResponse(_describe_name(served_name, by_name[served_name]))
 
 
-async def _describe_names(services: Services) -> dict[str, Json]:
+async def _models_by_name(services: Services) -> dict[str, ServedModel]:
     served = services.models.loaded
     with services.outages.tolerated():  # without Redis, only the adapters are missing
         served = await services.models.current()
-    return {name: _describe_name(name, model) for model in served for name in (*model.names, *model.adapters)}
+    return {name: model for model in served for name in (*model.names, *model.adapters)}
 
 
 def _describe_name(name: str, model: ServedModel) -> Json:

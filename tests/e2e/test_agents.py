@@ -1,5 +1,7 @@
 """Real agents finish a task with the scripted checkpoint, each set up by the manual's own lines."""
 
+import base64
+import io
 import json
 import re
 import subprocess
@@ -7,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from tests.support.commands import ROOT
 from tests.support.reciting import ANSWER
@@ -34,10 +37,10 @@ def program(pattern):
     return found[0]
 
 
-def run(command, home, **variables):
+def run(command, home, stdin="", **variables):
     """Run a program with an empty home and a clean environment."""
     variables |= {"HOME": str(home), "PATH": "/usr/bin:/bin"}
-    options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "timeout": 240}
+    options = {"input": stdin, "capture_output": True, "text": True, "timeout": 240}
     done = subprocess.run(command, cwd=home, env=variables, check=False, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
@@ -61,12 +64,39 @@ def test_codex(agent_api, tmp_path):
     assert items[-1]["text"] == ANSWER
 
 
-def test_claude_code(agent_api, tmp_path):
-    (exports,) = examples("sh", agent_api)
+def claude_code(api, home, content, *options):
+    """Run one turn of Claude Code, and return its steps."""
+    (exports,) = examples("sh", api)
     variables = dict(re.findall(r"export (\w+)=(.*)", exports)) | CLAUDE_STAYS_LOCAL
     claude = program("@anthropic-ai/claude-code-*/claude")
-    command = [claude, "-p", "Go", "--allowedTools", "Bash", "--output-format", "stream-json", "--verbose"]
-    *steps, last = map(json.loads, run(command, tmp_path, **variables).splitlines())
+    as_json = "--input-format", "stream-json", "--output-format", "stream-json", "--verbose"
+    turn = json.dumps({"type": "user", "message": {"role": "user", "content": content}})
+    output = run([claude, "-p", *options, *as_json, "--allowedTools", "Bash"], home, f"{turn}\n", **variables)
+    return list(map(json.loads, output.splitlines()))
+
+
+def test_claude_code(agent_api, tmp_path):
+    *steps, last = claude_code(agent_api, tmp_path, "Go")
     (result,) = [step["message"]["content"][0] for step in steps if step["type"] == "user"]
     assert (result["content"], last["result"]) == ("mill-42", ANSWER)
     assert last["usage"]["cache_read_input_tokens"] > 5000
+
+
+def test_claude_code_compacts_when_its_history_overflows(agent_cluster, agent_api, tmp_path):
+    claude_code(agent_api, tmp_path, "Go. " * 2500)
+    usage = claude_code(agent_api, tmp_path, "Again", "--continue")[-1]["usage"]
+    narrow = agent_cluster.api(max_total_tokens=usage["input_tokens"] + usage["cache_read_input_tokens"] + 100)
+    *steps, last = claude_code(narrow, tmp_path, "More. " * 100, "--continue")
+    assert "compact_boundary" in [step.get("subtype") for step in steps]
+    assert last["result"] == ANSWER
+
+
+@pytest.mark.parametrize(("type_", "media_type"), [("image", "image/png"), ("document", "application/pdf")])
+def test_claude_code_goes_on_without_a_file_that_the_model_cannot_read(agent_api, tmp_path, type_, media_type):
+    file = io.BytesIO()
+    Image.new("RGB", (9, 9)).save(file, format=media_type.partition("/")[2])
+    source = {"type": "base64", "media_type": media_type, "data": base64.b64encode(file.getvalue()).decode()}
+    content = [{"type": "text", "text": "Look"}, {"type": type_, "source": source}]
+    *steps, last = claude_code(agent_api, tmp_path, content)
+    assert "was removed" in json.dumps(steps)
+    assert last["result"] == ANSWER

@@ -50,7 +50,7 @@ OPENAI = [
     (
         "/v1/chat/completions",
         chat([{"type": "image_url", "image_url": {"url": "data:,"}}]),
-        "`image_url` is not supported",
+        "`messages` has an image",
     ),
     ("/v1/chat/completions", chat(top_logprobs=99), "`top_logprobs`"),
     ("/v1/chat/completions", chat(logit_bias={"403": 1}), "`logit_bias`"),

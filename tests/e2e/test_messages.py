@@ -10,6 +10,7 @@ from tests.support.http import chat
 from tests.support.reciting import ANSWER, PREAMBLE, THOUGHT
 
 WEATHER = {"name": "weather", "input_schema": CITY}
+WEB_SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 GO = [{"role": "user", "content": "Go"}]
 ASK = {"model": "claude-opus-9", "max_tokens": 100, "messages": GO}
 RANDOM = ASK | {"max_tokens": 12, "extra_body": {"ignore_eos": True, "seed": 1}}
@@ -33,6 +34,11 @@ def after_call(message, content="Rain"):
 
 def num_tokens(client, messages=GO, **request):
     return client.messages.count_tokens(model="tgi", messages=messages, **request).input_tokens
+
+
+def with_file(type_):
+    block = {"type": type_, "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+    return {"messages": [{"role": "user", "content": [block]}]}
 
 
 def prompt_tokens(usage):
@@ -108,6 +114,31 @@ def test_a_deferred_tool_is_shown_once_it_is_found(agent):
     assert num_tokens(agent, found, tools=tools) == num_tokens(agent, found, tools=[search, WEATHER])
 
 
+def test_a_deferred_tool_is_shown_from_the_start_if_it_is_chosen_or_its_search_is_dropped(agent):
+    search = {"name": "search", "input_schema": {"type": "object"}}
+    tools = [search, WEATHER | {"defer_loading": True}]
+    chosen = agent.messages.create(**ASK, tools=tools, tool_choice={"type": "tool", "name": "weather"})
+    assert chosen.content[-1].name == "weather"
+    finder = {"type": "tool_search_tool_regex_20251119", "name": "tool_search_tool_regex"}
+    assert num_tokens(agent, tools=[*tools, finder]) == num_tokens(agent, tools=[search, WEATHER])
+    assert num_tokens(agent, tools=[*tools, WEB_SEARCH]) == num_tokens(agent, tools=[search])
+
+
+def test_the_choice_of_a_dropped_tool_leaves_the_model_free(agent):
+    choice = {"type": "tool", "name": "web_search"}
+    message = agent.messages.create(**ASK, tools=[WEATHER, WEB_SEARCH], tool_choice=choice)
+    assert [block.type for block in message.content] == ["thinking", "text", "tool_use"]
+
+
+def test_models(api, client):
+    (model,) = client.models.list()
+    info = api.http.get("/info").json()
+    assert (model.id, model.max_input_tokens) == (info["model_id"], info["max_input_tokens"])
+    assert client.models.retrieve("claude-opus-9") == model
+    with pytest.raises(anthropic.NotFoundError, match="not_found_error"):
+        client.models.retrieve("gpt-9")
+
+
 def test_stop_reasons(agent_cluster, agent):
     def ending(client=agent, **fields):
         message = client.messages.create(**ASK | fields)
@@ -163,6 +194,9 @@ def test_documents_and_errors_of_tools_are_shown_as_text(client):
         ({"max_tokens": None}, 400, "invalid_request_error", "`max_tokens` is required"),
         ({"messages": [{"role": "user", "content": [{"type": "odd"}]}]}, 400, "invalid_request_error", "content.0`"),
         ({"tool_choice": {"type": "tool"}}, 400, "invalid_request_error", "`tool_choice`"),
+        ({"tools": [WEATHER, WEATHER]}, 400, "invalid_request_error", "two with the same name"),
+        (with_file("image"), 400, "invalid_request_error", "Could not process image"),
+        (with_file("document"), 400, "invalid_request_error", "Could not process PDF"),
         ({"model": "gpt-9"}, 404, "not_found_error", "`model`"),
     ],
 )

@@ -104,7 +104,8 @@ def test_a_chain_is_its_whole_history_at_any_api_and_finds_its_cache(agent_clust
     as_codex_sends = [output[0] | {"content": None}, *output[1:]]
     references = [{"type": "item_reference", "id": item.id} for item in first.output]
     foreign = [*output, {"type": "web_search_call", "id": "ws_1"}, {"type": "reasoning", "encrypted_content": "gAAA"}]
-    for items in output, as_codex_sends, references, foreign:
+    bare_references = [{"id": item.id} for item in first.output]
+    for items in output, as_codex_sends, references, bare_references, foreign:
         history = [question, *items, result_of(first)]
         assert num_tokens(agent, input=history, tools=[WEATHER]) == second.usage.input_tokens
 
@@ -113,6 +114,40 @@ def test_a_chain_is_its_whole_history_at_any_api_and_finds_its_cache(agent_clust
         item.get("type", "message") for item in [question, *output, result_of(first)]
     ]
     assert list(other.responses.input_items.list(second.id)) == listed[::-1]
+
+
+def test_listed_items_have_the_sdk_s_types_and_no_page_skips_one(client):
+    text = [{"type": "text", "text": "Hi"}]
+    items = [
+        *[{"role": "user", "content": text, "id": "same"}] * 3,
+        {"type": "reasoning", "summary": text, "content": text},
+        {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "a", "output": text},
+    ]
+    response = client.responses.create(**RANDOM, input=items)
+    for order in "asc", "desc":
+        listed = list(client.responses.input_items.list(response.id, limit=1, order=order))
+        assert len({item.id for item in listed}) == len(listed) == len(items)
+
+
+NAMED = {"type": "function", "name": "weather"}
+HOSTED = {"type": "mcp", "server_label": "maps"}
+
+
+@pytest.mark.parametrize(
+    ("choice", "echoed"),
+    [
+        (NAMED, NAMED),
+        (HOSTED, "auto"),
+        (
+            {"type": "allowed_tools", "tools": [NAMED, HOSTED]},
+            {"type": "allowed_tools", "mode": "auto", "tools": [NAMED]},
+        ),
+    ],
+)
+def test_a_choice_of_tools_is_repeated_as_it_is_honoured(agent, choice, echoed):
+    response = agent.responses.create(model="tgi", input="Go", tools=[WEATHER, HOSTED], tool_choice=choice)
+    assert response.to_dict()["tool_choice"] == echoed
 
 
 def test_instructions_are_not_inherited_and_late_ones_stay_in_place(api, client):
@@ -197,8 +232,29 @@ def test_a_chain_takes_linear_space_and_lives_as_long_as_its_last_link(cluster):
     assert len(oldest) == 3
     for key in oldest:
         redis.expire(key, 100)
+    num_tokens(client, input="More", previous_response_id=ids[-1])
+    client.responses.create(**RANDOM, input="More", previous_response_id=ids[-1], store=False)
+    assert all(0 < redis.ttl(key) <= 100 for key in oldest)
     client.responses.create(**RANDOM, input="More", previous_response_id=ids[-1])
     assert all(900 < redis.ttl(key) <= 1000 for key in oldest)
+
+
+@pytest.mark.parametrize(
+    ("items", "words"),
+    [
+        ([{"role": "user", "content": "q" * 600_000}], "--payload-limit"),
+        ([{"type": "reasoning"}] * 4000, "20000 arrays and objects"),
+        ([{"type": "function_call", "call_id": "a", "name": "f", "arguments": json.dumps([[]] * 12_000)}], "arguments"),
+    ],
+)
+def test_a_chain_has_the_limits_of_a_body(shared_cluster, api, items, words):
+    client = openai_client(shared_cluster.api(payload_limit=1_000_000))
+    request = RANDOM | {"input": [*items, {"role": "user", "content": "So?"}], "truncation": "auto"}
+    first = client.responses.create(**request)
+    second = client.responses.create(**request, previous_response_id=first.id)
+    with pytest.raises(openai.APIStatusError, match=words) as error:
+        client.responses.create(**request, previous_response_id=second.id)
+    assert (error.value.status_code, error.value.param) == (413, "previous_response_id")
 
 
 def test_an_expired_chain_leaves_nothing(cluster):
@@ -234,6 +290,18 @@ def test_overflow_is_reported_where_each_client_looks_or_old_turns_are_dropped(a
 
     fitted = client.responses.create(**RANDOM, **request, truncation="auto")
     assert fitted.usage.input_tokens == num_tokens(client, instructions="Help.", input=request["input"][2:])
+    with_room_for_any_answer = num_tokens(client, instructions="Help.", input=request["input"][4:])
+    assert num_tokens(client, **request, truncation="auto") == with_room_for_any_answer
+
+
+def test_the_oldest_rounds_of_calls_are_dropped_but_not_their_task(client):
+    task = {"role": "user", "content": "Go"}
+    one_round = [
+        {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "a", "output": "q" * 1500},
+    ]
+    fitted = client.responses.create(**RANDOM, input=[task, *one_round * 9], truncation="auto")
+    assert fitted.usage.input_tokens == num_tokens(client, input=[task, *one_round * 5])
 
 
 @pytest.mark.parametrize(
@@ -243,6 +311,10 @@ def test_overflow_is_reported_where_each_client_looks_or_old_turns_are_dropped(a
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "`input.0.content.0`"),
         ({"input": [{"type": "compaction"}]}, "`input.0`"),
         ({"input": [{"type": "function_call", "name": "f", "arguments": ""}]}, "`input.0.call_id` is required"),
+        ({"input": [{"type": "function_call_output", "output": [{"type": "input_file"}]}]}, "`input.0.output.0`"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": ""}]}]}, "`input` has an image"),
+        ({"tool_choice": "any"}, "`tool_choice` should be 'none', 'auto' or 'required'"),
+        ({"tool_choice": {"type": "function"}}, "`tool_choice` should have the `name`"),
         ({"background": True, "store": False}, "`background` needs `store`"),
         ({"conversation": "conv_1"}, "`conversation`"),
         ({"text": {"format": {"type": "json_schema"}}}, "`text.format`"),

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, field_validator
 
 from api.http.json import Json
 from api.prompts.conversation import Image, ToolSpec
@@ -70,6 +70,14 @@ class DocumentBlock(Fields):
     source: Annotated[TextSource | ContentSource, by_type({"text": TextSource, "content": ContentSource})]
     title: str | None = None
     context: str | None = None
+
+    @field_validator("source", mode="before")
+    @classmethod
+    def _is_no_pdf(cls, source: Any) -> Any:
+        """Refuse a PDF in the words at which Claude Code removes it from its history."""
+        if isinstance(source, dict) and source.get("type") in ("base64", "url"):
+            raise ValueError("should be text. Could not process PDF")
+        return source
 
     def parts(self) -> Parts:
         return [*_heading(self.title, self.context), *self.source.parts()]
@@ -179,6 +187,13 @@ class ClientTool(Fields):
 
 class ServerTool(Fields):
     """One that Anthropic runs or defines, such as `web_search_20250305`. It is dropped."""
+
+    type: str
+    name: str | None = None
+
+    @property
+    def finds_tools(self) -> bool:
+        return self.type.startswith("tool_search_")
 
 
 AnyTool = Annotated[

@@ -132,10 +132,10 @@ class CountTokensBody(ConversationBody):
         for role, messages in groupby(self.messages, key=lambda message: message.role):
             content = [block for message in messages for block in message.content]
             if role == "assistant":
-                _add_assistant_s(content, builder)
+                _add_assistant_blocks(content, builder)
             else:
-                _add_user_s(content, builder, is_instructions=role == "system")
-        return builder.turns
+                _add_user_blocks(content, builder, is_instructions=role == "system")
+        return builder.turns()
 
     def _system_parts(self) -> Parts:
         texts = [block.text for block in self.system]
@@ -145,19 +145,22 @@ class CountTokensBody(ConversationBody):
 
     def _known_tools(self) -> list[ToolSpec]:
         """List the tools that the model is told of. Deferred ones come last, in the order in which they were found."""
-        tools = {tool.name: tool for tool in self.tools if isinstance(tool, blocks.ClientTool)}
-        known = [tool for tool in self.tools if isinstance(tool, blocks.ClientTool) and not tool.defer_loading]
-        names = dict.fromkeys(tool.name for tool in known)
-        has_no_search = not known or len(tools) < len(self.tools)  # then it was one of the servers' tools
-        for name, is_added in self._tool_changes(all_names=list(tools) if has_no_search else []):
+        client_tools = [tool for tool in self.tools if isinstance(tool, blocks.ClientTool)]
+        by_name = {tool.name: tool for tool in client_tools}
+        if len(by_name) < len(client_tools):
+            raise invalid("`tools` has two with the same name")
+        known = {tool.name: tool for tool in client_tools if not tool.defer_loading}
+        if not known or any(isinstance(tool, blocks.ServerTool) and tool.finds_tools for tool in self.tools):
+            known |= by_name  # no tool is left that could find the deferred ones
+        for name, is_added in self._tool_changes():
             if not is_added:
-                names.pop(name, None)
-            elif name in tools:
-                names[name] = None
-        return [tools[name].translate() for name in names]
+                known.pop(name, None)
+            elif name in by_name:
+                known[name] = by_name[name]
+        return [tool.translate() for tool in known.values()]
 
-    def _tool_changes(self, all_names: list[str]) -> Iterator[tuple[str, bool]]:
-        yield from ((name, True) for name in all_names)
+    def _tool_changes(self) -> Iterator[tuple[str, bool]]:
+        """Yield the name of each tool that the request adds or removes, in order, and whether it is added."""
         for message in self.messages:
             for block in message.content:
                 if isinstance(block, blocks.ToolChange):
@@ -165,11 +168,15 @@ class CountTokensBody(ConversationBody):
                 elif isinstance(block, blocks.ToolResultBlock):
                     found = [inner for inner in block.content if isinstance(inner, blocks.ToolReference)]
                     yield from ((reference.tool_name, True) for reference in found)
+        if self.tool_choice.type == "tool" and self.tool_choice.name:
+            yield self.tool_choice.name, True
 
     def _tool_choice(self, tools: list[ToolSpec]) -> ToolChoice:
         choice = self.tool_choice
+        dropped_names = [tool.name for tool in self.tools if isinstance(tool, blocks.ServerTool)]
         are_all_dropped = bool(self.tools) and not tools
-        if are_all_dropped:
+        asks_for_dropped = choice.type == "tool" and choice.name in dropped_names
+        if are_all_dropped or asks_for_dropped:
             return ToolChoice()
         if choice.type == "tool" and choice.name:
             return ToolChoice(ToolMode.REQUIRED, [choice.name], parallel=False)
@@ -188,7 +195,7 @@ class MessagesBody(CountTokensBody):
     """No more is generated than fits in the context. 0 only reads the prompt into the cache"""
 
 
-def _add_assistant_s(content: list[Block], builder: TurnBuilder) -> None:
+def _add_assistant_blocks(content: list[Block], builder: TurnBuilder) -> None:
     for block in content:
         if isinstance(block, blocks.ThinkingBlock):
             builder.add_thought(block.text)
@@ -200,7 +207,7 @@ def _add_assistant_s(content: list[Block], builder: TurnBuilder) -> None:
             builder.add_answer(block.parts())
 
 
-def _add_user_s(content: list[Block], builder: TurnBuilder, *, is_instructions: bool) -> None:
+def _add_user_blocks(content: list[Block], builder: TurnBuilder, *, is_instructions: bool) -> None:
     """Add the tools' results, which must follow their calls, and then all the rest as one turn."""
     parts: Parts = []
     for block in content:

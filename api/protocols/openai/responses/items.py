@@ -11,7 +11,7 @@ from api.protocols.agent_turns import TurnBuilder
 from api.protocols.fields import Fields
 from api.protocols.openai.responses.tools import CUSTOM_INPUT, ResponseTool, flat_name
 from api.protocols.thoughts import unpack_thought
-from api.protocols.unions import by_type
+from api.protocols.unions import by_type, string_or
 
 
 class TextPart(Fields):
@@ -97,7 +97,7 @@ class CustomCall(BaseItem):
 class CallOutput(BaseItem):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str | None = None
-    output: str | list[Part]
+    output: Annotated[str | list[Part], string_or(str, list[Part])]
 
     def add_to(self, turns: TurnBuilder) -> None:
         parts = [self.output] if isinstance(self.output, str) else [part.translate() for part in self.output]
@@ -162,13 +162,23 @@ def as_json(item: BaseItem) -> Json:
     return item.model_dump(exclude_none=True)
 
 
-def as_listed(item: Json, made_up_id: str) -> Json:
-    """Add to a stored item what OpenAI's types ask of a listed one."""
-    listed = {"id": made_up_id, "status": "completed"} | item
-    if item["type"] != "message":
-        return listed
-    text_fields = {"type": "output_text", "annotations": []} if item["role"] == "assistant" else {"type": "input_text"}
-    return listed | {"content": [part | text_fields if "text" in part else part for part in item["content"]]}
+def as_listed(item: Json) -> Json:
+    """Give a stored item the status and the types of parts that OpenAI's types ask of a listed one."""
+    listed = item | {"status": "completed"}
+    if item["type"] == "reasoning":
+        listed["summary"] = _retyped(item["summary"], {"type": "summary_text"})
+        listed["content"] = _retyped(item["content"], {"type": "reasoning_text"})
+    elif item.get("role") == "assistant":
+        listed["content"] = _retyped(item["content"], {"type": "output_text", "annotations": []})
+    elif item["type"] == "message":
+        listed["content"] = _retyped(item["content"], {"type": "input_text"})
+    elif isinstance(item.get("output"), list):
+        listed["output"] = _retyped(item["output"], {"type": "input_text"})
+    return listed
+
+
+def _retyped(parts: list[Json], text_fields: Json) -> list[Json]:
+    return [part | text_fields if "text" in part else part for part in parts]
 
 
 def to_turns(instructions: str | None, items: Iterable[BaseItem]) -> list[Turn]:
@@ -176,4 +186,4 @@ def to_turns(instructions: str | None, items: Iterable[BaseItem]) -> list[Turn]:
     builder.add_instructions([instructions or ""])
     for item in items:
         item.add_to(builder)
-    return builder.turns
+    return builder.turns()

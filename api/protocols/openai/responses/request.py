@@ -21,7 +21,9 @@ from api.protocols.openai.responses.reply import ResponsesReplyFormat
 from api.protocols.openai.responses.tools import Callee, HostedTool, ResponseTool, flat_name, flatten
 from api.protocols.sampled_body import MAX_TOOLS, ConversationBody
 from api.protocols.sampling import check_num_alternatives
+from api.protocols.unions import string_or
 
+Mode = Literal["none", "auto", "required"]
 MODES = {"none": ToolMode.NONE, "auto": ToolMode.AUTO, "required": ToolMode.REQUIRED}
 Metadata = Annotated[
     dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]], Field(max_length=16)
@@ -34,7 +36,15 @@ def _as_items(given: Any) -> Any:
     if not isinstance(given, list):
         raise ValueError("should be a string or a list of items")
     limit_arguments(item.get("arguments") for item in given if isinstance(item, dict))
-    return given
+    return list(map(_with_reference_type, given))
+
+
+def _with_reference_type(item: Any) -> Any:
+    """Mark an item that has only an id as a reference. Any other without a `type` is a message."""
+    match item:
+        case {"id": str()} if item.get("type") is None and "role" not in item:
+            return item | {"type": "item_reference"}
+    return item
 
 
 class ChosenTool(Fields):
@@ -42,11 +52,19 @@ class ChosenTool(Fields):
     name: str | None = None
     namespace: str | None = None
 
+    @model_validator(mode="after")
+    def _has_its_name(self) -> Self:
+        if not self.is_hosted and not self.name:
+            raise ValueError("should have the `name` of its tool")
+        return self
+
     @property
-    def flat_name(self) -> str | None:
-        """None for a hosted tool."""
-        is_ours = self.type in ("function", "custom")
-        return flat_name(self.name or "", self.namespace) if is_ours else None
+    def is_hosted(self) -> bool:
+        return self.type not in ("function", "custom")
+
+    @property
+    def flat_name(self) -> str:
+        return flat_name(self.name or "", self.namespace)
 
 
 class ChosenTools(ChosenTool):
@@ -54,6 +72,15 @@ class ChosenTools(ChosenTool):
 
     mode: Literal["auto", "required"] = "auto"
     tools: Annotated[list[ChosenTool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
+
+    def echo(self) -> Json | str:
+        """Repeat the choice as it is honoured, which is without hosted tools."""
+        if self.type == "allowed_tools":
+            tools = [tool.model_dump(exclude_none=True) for tool in self.tools if not tool.is_hosted]
+            return {"type": self.type, "mode": self.mode, "tools": tools}
+        if self.is_hosted:
+            return "auto"
+        return self.model_dump(exclude_none=True, exclude={"mode", "tools"})
 
 
 class TextFormat(Fields):
@@ -100,7 +127,7 @@ class ResponsesBody(ConversationBody):
     """Run as a job, which outlives its connection and can be cancelled"""
     max_output_tokens: PositiveCount | None = None
     tools: Annotated[list[ResponseTool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
-    tool_choice: Literal["none", "auto", "required"] | ChosenTools = "auto"
+    tool_choice: Annotated[Mode | ChosenTools, string_or(Mode, ChosenTools)] = "auto"
     parallel_tool_calls: bool = True
     text: TextConfig = TextConfig()
     reasoning: Reasoning = Reasoning()
@@ -171,10 +198,13 @@ class ResponsesBody(ConversationBody):
 
     @cached_property
     def _flat_tools(self) -> list[tuple[ToolSpec, Callee]]:
-        tools = list(flatten(self.tools))
-        added = [item for item in (*self._history, *self.input) if isinstance(item, AdditionalTools)]
-        by_name = {spec.name: (spec, callee) for item in added for spec, callee in flatten(item.tools)}
-        tools = [*(pair for pair in tools if pair[0].name not in by_name), *by_name.values()]
+        """List `tools`, and then those that items add. An added tool replaces an earlier one of its name."""
+        added: dict[str, tuple[ToolSpec, Callee]] = {}
+        for item in *self._history, *self.input:
+            if isinstance(item, AdditionalTools):
+                added |= {spec.name: (spec, callee) for spec, callee in flatten(item.tools)}
+        tools = [(spec, callee) for spec, callee in flatten(self.tools) if spec.name not in added]
+        tools += added.values()
         if len(tools) > MAX_TOOLS:
             raise invalid(f"`tools` may have at most {MAX_TOOLS}, with those in its namespaces")
         return tools
@@ -186,9 +216,9 @@ class ResponsesBody(ConversationBody):
             are_all_hosted = bool(self.tools) and not tools
             return ToolChoice(ToolMode.AUTO if are_all_hosted else MODES[choice], parallel=parallel)
         if choice.type == "allowed_tools":
-            names = [tool.flat_name for tool in choice.tools if tool.flat_name is not None]
+            names = [tool.flat_name for tool in choice.tools if not tool.is_hosted]
             return ToolChoice(MODES[choice.mode] if names else ToolMode.AUTO, names, parallel=parallel)
-        if choice.flat_name is None:
+        if choice.is_hosted:
             return ToolChoice(parallel=parallel)
         return ToolChoice(ToolMode.REQUIRED, [choice.flat_name], parallel=False)
 
@@ -208,7 +238,7 @@ class ResponsesBody(ConversationBody):
             "top_p": sampling.top_p,
             "top_logprobs": self.top_logprobs,
             "tools": [tool.model_dump(exclude_none=True) for tool in self.tools if not isinstance(tool, HostedTool)],
-            "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_unset=True),
+            "tool_choice": choice if isinstance(choice, str) else choice.echo(),
             "parallel_tool_calls": self.parallel_tool_calls,
             "text": {"format": self.text.format.echo()},
             "reasoning": {"effort": self.reasoning.effort, "summary": None},

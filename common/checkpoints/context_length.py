@@ -37,10 +37,18 @@ def context_length(config: Any, max_total_tokens: int | None) -> ContextLength:
 
 
 def _decoder_context(config: Any) -> int | None:
+    """Return the decoder's limit, as its rotary scaling extends it."""
     context = _least(config, DECODER_LIMITS)
     rotary = getattr(config, "rope_parameters", None) or {}
-    if context and rotary.get("rope_type") == "dynamic":
-        return int(context * rotary["factor"])
+    rotary = rotary.get("full_attention") or rotary  # the layers with a window set no limit
+    factor = rotary.get("factor")
+    if not context or not factor:
+        return context
+    if rotary.get("rope_type") == "yarn":
+        # As in vLLM. `max_position_embeddings` is the scaled length in DeepSeek's configs, but not in Qwen's.
+        return int(rotary.get("original_max_position_embeddings", context) * factor)
+    if rotary.get("rope_type") == "dynamic":
+        return int(context * factor)
     return context
 
 

@@ -3,8 +3,11 @@
 import pytest
 import torch
 
+from api.prompts.served_model import ServedModel
+from common.checkpoints.checkpoint import Checkpoint
 from common.errors import StartupError
 from common.generation import GenerationRequest
+from common.settings import ApiSettings
 from tests.support.bare import run_all
 from tests.support.checkpoints import edit_json, oracle, save_tiny
 from tests.support.engines import load_engine
@@ -45,6 +48,15 @@ def test_the_flags_stretch_the_context(tmp_path, scaling):
     assert engine.model.capacity.max_length == 96
     edit_json(tmp_path / "config.json", rope_parameters={"rope_type": scaling, "rope_theta": 1e4, "factor": 2.0})
     check(engine, tmp_path, [20, 40, 60, 70])
+
+
+def test_yarn_stretches_the_context_of_both_the_api_and_the_worker(tmp_path):
+    yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 32}
+    save_tiny(tmp_path, "qwen3", max_position_embeddings=40, rope_parameters=yarn)
+    engine = load_engine(tmp_path)
+    served = ServedModel.load(Checkpoint.find(str(tmp_path)), ApiSettings())
+    assert engine.model.capacity.max_length == served.limits.context.total == 128
+    check(engine, tmp_path, [20, 110])
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,12 @@ import msgspec
 
 from common.adapters import AdapterFiles, ChatTemplate
 from common.checkpoints.checkpoint import Checkpoint
+from common.checkpoints.locations import NATIVE_VOCABULARIES
 from common.checkpoints.pretrained import load_config, load_tokenizer
 from common.checkpoints.reading import reading
 from common.errors import StartupError
 
-VOCABULARY_FILES = "tokenizer.json", "tokenizer*.model", "vocab.*", "*.tiktoken"
+VOCABULARY_FILES = "tokenizer.json", "tokenizer*.model", "vocab.*", "*.tiktoken", *NATIVE_VOCABULARIES
 
 
 def read_adapter_files(adapter: Checkpoint, base: Checkpoint) -> AdapterFiles:

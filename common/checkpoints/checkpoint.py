@@ -12,7 +12,7 @@ import huggingface_hub
 
 from common.checkpoints import gguf, hub
 from common.checkpoints.digests import digest_files
-from common.checkpoints.locations import describing_files, locate, locate_gguf
+from common.checkpoints.locations import NATIVE_VOCABULARIES, describing_files, locate, locate_gguf
 from common.checkpoints.reading import reading
 from common.checkpoints.weight_files import (
     ADAPTER_WEIGHTS,
@@ -129,7 +129,7 @@ class Checkpoint:
         return looks_usual or bool(self._weight_names(self._all_files()))
 
     def _has_tokenizer(self) -> bool:
-        return any(self.folder.glob("tokenizer*"))
+        return any(any(self.folder.glob(pattern)) for pattern in ("tokenizer*", *NATIVE_VOCABULARIES))
 
     def _all_files(self) -> list[str]:
         """List the files' names, also of those that have not been downloaded if the Hub can be asked."""

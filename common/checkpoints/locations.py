@@ -13,6 +13,7 @@ from common.checkpoints.reading import reading
 from common.checkpoints.weight_files import USUAL_WEIGHTS, all_shards, refuse_lfs_pointers
 from common.errors import StartupError
 
+NATIVE_VOCABULARIES = "tekken.json", "tiktoken.model"  # transformers converts these if there is no tokenizer.json
 DESCRIPTIONS = [
     "config.json",
     "generation_config.json",
@@ -24,6 +25,7 @@ DESCRIPTIONS = [
     "*piece*.model",
     "*.spm",
     "*.tiktoken",
+    *NATIVE_VOCABULARIES,
     "chat_template.*",
     "additional_chat_templates/*.jinja",
     "processor_config.json",
@@ -80,6 +82,8 @@ def locate_gguf(model_id: str, commit: str | None, file: Path) -> Location:
 def describing_files(folder: Path) -> list[Path]:
     """List a folder's configs, tokenizer files, templates and indexes."""
     paths = {path for pattern in DESCRIPTIONS for path in folder.glob(pattern)}
+    if folder / "tokenizer.json" in paths:
+        paths -= {folder / name for name in NATIVE_VOCABULARIES}
     return sorted(path for path in paths if path.is_file())
 
 

@@ -1,5 +1,6 @@
 """A checkpoint's config and tokenizer, as transformers reads them."""
 
+import os
 from typing import Any
 
 import transformers
@@ -15,6 +16,7 @@ from common.errors import StartupError
 OLD_FALCONS = "RefinedWeb", "RefinedWebModel"
 OLD_FALCON_NAMES = {"n_layer": "num_hidden_layers", "n_head": "num_attention_heads", "n_head_kv": "num_kv_heads"}
 NOW_BUILT_IN = "RWForCausalLM", "MPTForCausalLM", "GPT2LMHeadCustomModel"
+TEKKEN_SETTINGS = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}  # which a tekken.json leaves unsaid
 
 
 def load_config(checkpoint: Checkpoint, rope_scaling: str | None = None, rope_factor: float | None = None) -> Any:
@@ -94,8 +96,21 @@ def load_tokenizer(checkpoint: Checkpoint, config: Any) -> Any:
 def _read_tokenizer(checkpoint: Checkpoint, config: Any) -> Any:
     if checkpoint.gguf:  # a family's class would replace parts of the file's tokenizer with those that it expects
         return transformers.TokenizersBackend.from_pretrained(checkpoint.folder)
+    os.environ["TIKTOKEN_CACHE_DIR"] = ""  # or it keeps a copy of each file by its path, and misses any change
+    names = {path.name for path in checkpoint.describing_files()}
+    stored = checkpoint.settings("tokenizer_config.json")
+    if "tiktoken.model" in names and "auto_map" in stored and not checkpoint.trust_remote_code:
+        # The file has no rule for splitting words. transformers would assume Llama 3's, and give wrong ids.
+        raise StartupError(
+            f"the tokenizer of {checkpoint.model_id} is defined by its own code: read that, and add --trust-remote-code"
+        )
+    defaults = TEKKEN_SETTINGS if "tekken.json" in names else {}
     return AutoTokenizer.from_pretrained(
-        checkpoint.folder, config=config, trust_remote_code=checkpoint.trust_remote_code
+        checkpoint.folder,
+        config=config,
+        trust_remote_code=checkpoint.trust_remote_code,
+        mistral_format=False,  # mistral-common's tokenizer, if that is installed, has no Rust back end
+        **{name: value for name, value in defaults.items() if name not in stored},
     )
 
 

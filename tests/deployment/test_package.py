@@ -17,7 +17,7 @@ from tests.support.commands import ROOT, TOKENMILL
 
 PACKAGES = "api", "cli", "common", "worker"
 # Libraries look for these by themselves.
-USED_BY_OTHERS = {"httptools", "jinja2", "python-multipart", "sentencepiece"}
+USED_BY_OTHERS = {"httptools", "python-multipart", "sentencepiece", "tiktoken"}
 
 
 def test_the_wheel_has_every_file(tmp_path):

@@ -1,5 +1,7 @@
 """Failures that are told to a person, with no traceback."""
 
+import errno
+import os
 from enum import StrEnum
 
 STARTUP_FAILED = 2  # the exit code of a process that has printed its StartupError
@@ -32,3 +34,9 @@ def first_line(error: BaseException) -> str:
     """Return the first line of an error's message. Libraries explain at length, but that usually has the cause."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(". ") if lines else type(error).__name__
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Say whether an allocation failed. torch and Rust libraries tell that only in the message."""
+    signs = os.strerror(errno.ENOMEM), "out of memory", "bad_alloc"
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)

@@ -11,7 +11,7 @@ from filelock import FileLock
 from huggingface_hub import constants
 
 from common.checkpoints.digests import digest_files
-from common.errors import StartupError, first_line
+from common.errors import StartupError, first_line, is_out_of_memory
 
 UNFINISHED = ".unfinished"
 
@@ -29,6 +29,8 @@ def derived(source: Path, fill: Callable[[Path], None], other_sources: Sequence[
             _write_once(folder, fill)
             return folder
         except OSError as error:
+            if is_out_of_memory(error):  # another folder would not help
+                raise
             log.warning("What is made from %s cannot be kept in %s (%s)", source.name, home, first_line(error))
     raise StartupError(f"{source} must be converted, and there is nowhere to write: set HF_HOME to a folder with room")
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from common.errors import StartupError, first_line
+from common.errors import StartupError, first_line, is_out_of_memory
 
 
 @contextmanager
@@ -13,5 +13,11 @@ def reading(what: str) -> Iterator[None]:
         yield
     except StartupError:
         raise
+    except ImportError as error:
+        raise StartupError(f"{what} needs a package that is missing or too old ({first_line(error)})") from error
     except Exception as error:
+        if is_out_of_memory(error):
+            raise StartupError(
+                f"memory ran out while {what} was loaded ({first_line(error)}): free some, or use a smaller model"
+            ) from error
         raise StartupError(f"{what} cannot be read ({first_line(error)}): check the model's files") from error

@@ -27,6 +27,7 @@ from worker.loading.gpus import claim_gpus
 from worker.loading.options import Options
 from worker.loading.shards import build
 from worker.loading.sources import open_adapter, open_model, open_weights, spec_of
+from worker.loading.task import check_generates_text
 from worker.models.context import MultimodalInputs
 from worker.models.decoder import Decoder
 from worker.models.draft_heads import count_draft_heads, load_draft_heads
@@ -74,6 +75,7 @@ def load(checkpoint: Checkpoint, settings: WorkerSettings) -> LoadedEngine:
     started_at = time.monotonic()
     draft_checkpoint = checkpoint.draft_heads(settings.draft_heads)
     config = load_config(checkpoint, settings.rope_scaling, settings.rope_factor)
+    check_generates_text(config)
     options = options_of(settings)
     if draft_checkpoint and settings.speculate is None:
         options = replace(options, speculate=count_draft_heads(draft_checkpoint.settings("config.json")))

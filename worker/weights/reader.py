@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from common.checkpoints.tensor_names import unwrapped
-from common.errors import StartupError, first_line
+from common.errors import StartupError, first_line, is_out_of_memory
 from worker.weights.matrices import Matrix, TensorSlice
 
 FLOATS_BY_NAME = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}  # safetensors' names, and GGUF's
@@ -157,4 +157,5 @@ def _opened(file: Path) -> Iterator[Any]:
         with safe_open(file, "pt") as tensors:
             yield tensors
     except (SafetensorError, OSError) as error:
-        raise StartupError(f"{file} cannot be read ({first_line(error)}): download it again") from error
+        advice = "free some memory" if is_out_of_memory(error) else "download it again"
+        raise StartupError(f"{file} cannot be read ({first_line(error)}): {advice}") from error

@@ -3,7 +3,7 @@ import shutil
 import psutil
 import pytest
 import torch
-from transformers import ByT5Tokenizer
+from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM, AutoModelForSequenceClassification, ByT5Tokenizer
 
 from api.prompts.served_model import ServedModel
 from common.checkpoints.checkpoint import Checkpoint
@@ -11,7 +11,7 @@ from common.errors import StartupError
 from common.generation import GenerationRequest, SamplingParams
 from common.settings import ApiSettings
 from tests.support.bare import run_all
-from tests.support.checkpoints import edit_json, edit_tensors, save_tiny
+from tests.support.checkpoints import USUAL, VOCAB_SIZE, edit_json, edit_tensors, save_tiny
 from tests.support.engines import load_engine
 
 
@@ -44,6 +44,22 @@ def test_a_checkpoint_that_cannot_be_served_is_refused_in_one_line(folder, cause
     with pytest.raises(StartupError, match=cause) as caught:
         load_engine(folder)
     assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("family", "auto", "reason"),
+    [
+        ("bert", AutoModel, "it is an encoder"),
+        ("roberta", AutoModelForMaskedLM, "it is an encoder"),
+        ("bert", AutoModelForSequenceClassification, "it is a BertForSequenceClassification"),
+        ("llama", AutoModelForSequenceClassification, "it is a LlamaForSequenceClassification"),
+        ("mistral", AutoModel, "a MistralModel has no LM head"),
+    ],
+)
+def test_a_model_for_another_task_is_refused_as_that(folder, family, auto, reason):
+    auto.from_config(AutoConfig.for_model(family, vocab_size=VOCAB_SIZE, **USUAL)).save_pretrained(folder)
+    with pytest.raises(StartupError, match=f"this {family} model does not generate text, since {reason}"):
+        load_engine(folder)
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ class PromptEncoder:
     """Uses the Rust tokenizer's calls for many texts even for one, since only those let go of the GIL."""
 
     def __init__(self, tokenizer: Any, expander: Expander | None) -> None:
-        # To llguidance, these are no text: a grammar has to name them.
+        # A grammar names these by id. Text never matches a special token, and forced text would spell a tag in pieces.
         self._marker_ids = {
             token.content: id_
             for id_, token in tokenizer.added_tokens_decoder.items()

@@ -4,7 +4,7 @@ import json
 import random
 import re
 
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher
 
 from api.http.json import to_json
 from api.prompts import inputs
@@ -16,6 +16,7 @@ from common.queue.messages import encode
 from tests.support.templates import end_ids
 from worker.engine.detokenizer import Vocabulary
 from worker.engine.output import Output
+from worker.engine.sampling.grammar import Grammars
 from worker.engine.sampling.sampler import SampledToken
 
 ASK = [{"role": "user", "content": "Go on."}]
@@ -45,6 +46,13 @@ class Chat:
             encoded = await (constrainer or new_constrainer()).constrain(encoded, conversation, model)
         return cls(model, encoded, body.reply_format(model, encoded))
 
+    def vocabulary(self):
+        special = {id_ for id_, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+        return Vocabulary(self.tokenizer.backend_tokenizer, special, set(end_ids(self.tokenizer)))
+
+    def grammar_tokenizer(self):
+        return Grammars(self.vocabulary(), len(self.tokenizer)).tokenizer
+
     def ids_of(self, text, seed=0):
         """Tokenize a turn, cut at random between its markers, and up to its end token."""
         chance = random.Random(seed)
@@ -62,8 +70,7 @@ class Chat:
 
     def refusal(self, text, seed=0):
         """Return the text up to the first token that the grammar forbids, or None if it takes all."""
-        backend = self.tokenizer.backend_tokenizer
-        vocabulary = LLTokenizer(backend.to_str(), eos_token=end_ids(self.tokenizer))
+        vocabulary = self.grammar_tokenizer()
         matcher = LLMatcher(vocabulary, self.request.grammar, log_level=0, limits=LIMITS)
         assert matcher.consume_tokens(vocabulary.tokenize_str(self.request.grammar_prefix))
         ids = self.ids_of(text, seed)
@@ -79,9 +86,7 @@ class Chat:
         return self.refusal(text) is None
 
     def tokens(self, text, seed=0):
-        special = {id_ for id_, token in self.tokenizer.added_tokens_decoder.items() if token.special}
-        vocabulary = Vocabulary(self.tokenizer.backend_tokenizer, special, set(end_ids(self.tokenizer)))
-        output = Output(self.request, vocabulary, ())
+        output = Output(self.request, self.vocabulary(), ())
         tokens = []
         for id_ in self.ids_of(text, seed):
             tokens.append(output.push(SampledToken(id_, 0.0, [])))

@@ -36,7 +36,7 @@ ANY_BYTES = '("" | ~"")'
 
 class Lark:
     def __init__(self, marker_ids: Mapping[str, int]) -> None:
-        """`marker_ids` has the tokens that text never matches. Only those that the syntax uses are needed."""
+        """`marker_ids` has the tokens to name by id. Only those that the syntax uses are needed."""
         self.rules: dict[str, str] = {}
         self._marker_ids = marker_ids
         longest_first = sorted(marker_ids, key=len, reverse=True)

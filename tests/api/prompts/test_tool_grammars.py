@@ -6,7 +6,7 @@ import random
 import jsonschema
 import numpy as np
 import pytest
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher
 
 from api.errors import ApiError
 from common.grammars import LIMITS
@@ -60,6 +60,24 @@ async def test_wrong_calls_are_forbidden(prepare, name):
     assert not chat.takes(chat.calling(("g", {"n": 1})))
 
 
+@pytest.mark.parametrize("name", NOTATIONS)
+async def test_an_added_tag_may_be_in_text_and_in_an_argument(prepare, name):
+    chat = await prepare(name, tools=[WEATHER])
+    chat.tokenizer.add_tokens(["<div>"])
+    calling = chat.calling(("weather", {"city": "a<div>b"}))
+    assert chat.takes("Use <div> here.")
+    assert chat.takes(calling)
+    assert calls_in(chat.message(calling)) == [("weather", {"city": "a<div>b"})]
+    assert not chat.takes("Use <s> here.")
+
+
+async def test_a_required_call_starts_with_its_marker_s_token_and_not_with_its_letters(prepare):
+    chat = await prepare("qwen2_5", tools=[WEATHER], tool_choice="required")
+    matcher = LLMatcher(chat.grammar_tokenizer(), chat.request.grammar, log_level=0, limits=LIMITS)
+    assert matcher.validate_tokens(chat.tokenizer.convert_tokens_to_ids(["<tool_call>"])) == 1
+    assert matcher.validate_tokens(chat.tokenizer.convert_tokens_to_ids(["<"])) == 0
+
+
 async def test_no_argument_comes_twice(prepare):
     chat = await prepare("qwen2_5", tools=[WEATHER])
     assert not chat.takes(chat.calling(("weather", {"days": 1, "city": 2})).replace("city", "days"))
@@ -80,7 +98,7 @@ async def test_whatever_the_grammar_allows_is_parsed_as_a_valid_call(prepare, na
     tools = [with_schema(schema, strict=True)]
     chat = await prepare(name, tools=tools, tool_choice="required", chat_template_kwargs=THINKING_ON)
     ends = end_ids(chat.tokenizer)
-    vocabulary = LLTokenizer(chat.tokenizer.backend_tokenizer.to_str(), eos_token=ends)
+    vocabulary = chat.grammar_tokenizer()
     closers = {"<", "/", '"', "'", "}", "]", ")", "\n", ",", *chat.tokenizer.get_added_vocab()}
     texts = [chat.tokenizer.decode([id_]) for id_ in range(len(chat.tokenizer))]
     weights = np.array([200.0 if text in closers else 1.0 for text in texts])

@@ -1,6 +1,5 @@
 """Constrained decoding: keeps a sequence to a grammar, with llguidance."""
 
-import json
 import re
 import threading
 import time
@@ -13,6 +12,7 @@ from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
 from common.grammars import LIMITS
 from worker.engine.detokenizer import Vocabulary
+from worker.engine.sampling.grammar_vocabulary import tokenizer_json
 from worker.engine.sampling.token_mask import Mask, NoTokenAllowed
 
 MAX_DIGITS = 40  # in a row, where the grammar has another way on: JSON's numbers could go on for ever
@@ -31,7 +31,7 @@ class Grammars:
     def __init__(self, vocabulary: Vocabulary, vocab_size: int) -> None:
         size = max(vocab_size, vocabulary.tokenizer.get_vocab_size())
         self.vocab_size = vocab_size
-        self.tokenizer = LLTokenizer(_tokenizer_json(vocabulary), size, sorted(vocabulary.eos_ids) or None)
+        self.tokenizer = LLTokenizer(tokenizer_json(vocabulary), size, sorted(vocabulary.eos_ids) or None)
         pieces = (self.tokenizer.decode_bytes([id_]) for id_ in range(vocab_size))
         self.num_digits = np.array([len(piece) if piece.isdigit() else 0 for piece in pieces])
         self._compilations: deque[Compilation] = deque(maxlen=MAX_COMPILATIONS)
@@ -156,13 +156,3 @@ class GrammarConstraint:
             self._grammars.consume_without_gil(self._matcher, token_id)
         digits = self._grammars.num_digits[token_id]
         self._digits_in_a_row = self._digits_in_a_row + digits if digits else 0
-
-
-def _tokenizer_json(vocabulary: Vocabulary) -> str:
-    """Describe the tokenizer to llguidance, which knows only one of the two ways to declare SentencePiece's space."""
-    description = json.loads(vocabulary.tokenizer.to_str())
-    decoder = description["decoder"] or {}
-    if decoder.get("type") == "Metaspace":
-        space = {"type": "Replace", "pattern": {"String": decoder["replacement"]}, "content": " "}
-        description["decoder"] = {"type": "Sequence", "decoders": [space, {"type": "ByteFallback"}, {"type": "Fuse"}]}
-    return json.dumps(description)

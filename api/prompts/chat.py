@@ -1,6 +1,6 @@
 """Renders a conversation with the model's chat template, and tokenizes it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from api.http.json import Json
 from api.prompts.conversation import Call, Conversation, Image, ToolMode, Turn
 from api.prompts.ending import Ending
 from api.prompts.history import THINKING, fit_calls, place_thinking, template_arguments
-from api.prompts.images.marks import MARK, Marked
+from api.prompts.images.marks import MARK, Marked, without_marks
 from api.prompts.learning.language import Language
 from api.prompts.learning.probes import Probes
 from api.prompts.listing_tools import nearest_listable, template_tool
@@ -36,15 +36,19 @@ def render(conversation: Conversation, model: ServedModel) -> RenderedChat:
         tools = [template_tool(tool) for tool in conversation.tools]
     template = model.templates.choose(with_tools=bool(tools))
     language = template.language
-    escape = template.escaper.escape
+    has_images = bool(conversation.image_urls())
+
+    def escape(value: Any) -> Any:
+        return template.escaper.escape(without_marks(value) if has_images else value)
+
     tools = escape(tools)
     probes = template.probes_with_tools if tools and language.lists_tools else template.probes
 
     messages = [
-        _template_message(turn, nearest_role(turn.role, number, probes), model, template)
+        _template_message(turn, nearest_role(turn.role, number, probes), model, template, escape)
         for number, turn in enumerate(conversation.messages)
     ]
-    if conversation.image_urls():
+    if has_images:
         model.encoder.check_text_beside_images("\n".join(message["content"] for message in messages))
     if tools and conversation.tool_prompt:
         messages[-1]["content"] += f"\n---\n{escape(conversation.tool_prompt)}"
@@ -72,7 +76,9 @@ def tokenize(text: str, conversation: Conversation, model: ServedModel, files: I
     marked = Marked(text, conversation.image_urls(), is_escaped=True)
     if not marked.urls and not conversation.add_special_tokens:
         return model.encoder.encode_chat(text, conversation.sampling.cache_salt or "")
-    return model.encode(marked, files, add_special_tokens=conversation.add_special_tokens)
+    return model.encode(
+        marked, files, add_special_tokens=conversation.add_special_tokens, field=conversation.prompt_field
+    )
 
 
 def _fit(messages: list[Json], language: Language, probes: Probes) -> list[Json]:
@@ -89,7 +95,9 @@ def _fit(messages: list[Json], language: Language, probes: Probes) -> list[Json]
     return [place_thinking(message, language) for message in messages]
 
 
-def _template_message(turn: Turn, role: str, model: ServedModel, template: Template) -> Json:
+def _template_message(
+    turn: Turn, role: str, model: ServedModel, template: Template, escape: Callable[[Any], Any]
+) -> Json:
     """Write a message as transformers' templates take it. They test for keys, so empty ones are left out."""
     optional = {
         THINKING: turn.thinking,
@@ -100,7 +108,7 @@ def _template_message(turn: Turn, role: str, model: ServedModel, template: Templ
     given = {key: value for key, value in optional.items() if value}
     content_escaper = template.trusting_escaper if role in TRUSTED_ROLES else template.escaper
     content = content_escaper.escape(_content(turn.parts, model, template.probes))
-    return {**template.escaper.escape({"role": role, **given}), "content": content}
+    return {**escape({"role": role, **given}), "content": content}
 
 
 def _content(parts: Sequence[str | Image], model: ServedModel, probes: Probes) -> str:

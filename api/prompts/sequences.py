@@ -8,7 +8,7 @@ from api.errors import invalid
 from api.prompts.served_model import ServedModel
 from api.prompts.tokenizing import Prompt
 from common.generation import GenerationRequest, SamplingParams, ThinkingBudget
-from common.images.decoding import BidirectionalSpan
+from common.images.families import BidirectionalSpan
 from common.queue.keys import digest
 
 NUM_SEEDS = 2**64

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from api.errors import invalid
 from api.http.json import Json
-from api.prompts.images.expanding import Expander
+from api.prompts.images.expanding import Expander, TooManyImageTokens
 from api.prompts.images.marks import Marked, mark
 from api.prompts.limits import TokenLimits
 from api.prompts.names import public_names
@@ -17,7 +17,7 @@ from common.checkpoints.checkpoint import Checkpoint
 from common.checkpoints.context_length import context_length
 from common.checkpoints.generation_config import GenerationConfig, load_generation_config, special_ids
 from common.checkpoints.pretrained import load_config, load_tokenizer
-from common.images.decoding import VISION
+from common.images.families import vision_of
 from common.settings import ApiSettings
 
 
@@ -42,8 +42,8 @@ class ServedModel:
         config = load_config(checkpoint, settings.rope_scaling, settings.rope_factor)
         tokenizer = load_tokenizer(checkpoint, config)
         tokenizer.chat_template = find_template(checkpoint, tokenizer.chat_template, settings.tokenizer_config_path)
-        takes_images = config.model_type in VISION
-        expander = Expander(checkpoint.whole, config, tokenizer) if takes_images else None
+        vision = vision_of(config)
+        expander = Expander(checkpoint.whole, config, vision, tokenizer) if vision else None
         special = special_ids(checkpoint, config)
         limits = TokenLimits(
             context=context_length(config, settings.max_total_tokens),
@@ -63,7 +63,7 @@ class ServedModel:
             expander=expander,
             encoder=PromptEncoder(tokenizer, expander),
             templates=ChatTemplates(
-                checkpoint.model_id, tokenizer, takes_images, special.eos_ids, settings.tool_call_format
+                checkpoint.model_id, tokenizer, vision is not None, special.eos_ids, settings.tool_call_format
             ),
             limits=limits,
         )
@@ -122,8 +122,12 @@ class ServedModel:
             return mark(text, markdown=markdown)
         return Marked(text, [])
 
-    def encode(self, marked: Marked, files: ImageFiles, *, add_special_tokens: bool) -> Prompt:
-        return self.encoder.encode(marked, files, self.limits.max_input_tokens, add_special_tokens=add_special_tokens)
+    def encode(self, marked: Marked, files: ImageFiles, *, add_special_tokens: bool, field: str = "inputs") -> Prompt:
+        limits = self.limits
+        try:
+            return self.encoder.encode(marked, files, limits.max_input_tokens, add_special_tokens=add_special_tokens)
+        except TooManyImageTokens as error:
+            raise limits.too_long(error.count, None, field, or_more=True) from None
 
     def encode_raw(self, text: str, files: ImageFiles, *, add_special_tokens: bool = True) -> Prompt:
         """Tokenize a prompt that goes through no template."""

@@ -15,7 +15,8 @@ from common.errors import StartupError
 
 OLD_FALCONS = "RefinedWeb", "RefinedWebModel"
 OLD_FALCON_NAMES = {"n_layer": "num_hidden_layers", "n_head": "num_attention_heads", "n_head_kv": "num_kv_heads"}
-NOW_BUILT_IN = "RWForCausalLM", "MPTForCausalLM", "GPT2LMHeadCustomModel"
+NOW_BUILT_IN = "RWForCausalLM", "MPTForCausalLM", "GPT2LMHeadCustomModel", "KimiK25ForConditionalGeneration"
+SAME_ARCHITECTURES = {"kimi_k2": "deepseek_v3"}  # model types that transformers knows under another name
 TEKKEN_SETTINGS = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}  # which a tekken.json leaves unsaid
 
 
@@ -35,6 +36,8 @@ def _read_config(checkpoint: Checkpoint) -> Any:
     with reading(f"the config.json of {checkpoint.model_id}"):
         if model_type in OLD_FALCONS:
             return _old_falcon_config(stored)
+        if model_type in SAME_ARCHITECTURES:
+            return AutoConfig.for_model(**stored | {"model_type": SAME_ARCHITECTURES[model_type]})
         runs_remote_code = checkpoint.trust_remote_code and needs_remote_code(checkpoint)
         if model_type in CONFIG_MAPPING or runs_remote_code:
             return AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=runs_remote_code)
@@ -67,7 +70,7 @@ def needs_remote_code(checkpoint: Checkpoint) -> bool:
     """Say whether a model needs remote code. Many still carry code for what transformers has had for years."""
     stored = checkpoint.settings("config.json")
     class_paths = [str(path) for auto_class, path in stored.get("auto_map", {}).items() if auto_class.endswith("LM")]
-    is_known_type = stored.get("model_type") in (*CONFIG_MAPPING, *OLD_FALCONS)
+    is_known_type = stored.get("model_type") in (*CONFIG_MAPPING, *OLD_FALCONS, *SAME_ARCHITECTURES)
     if not is_known_type:
         return bool(class_paths)
     return not all(map(_is_built_in, class_paths))

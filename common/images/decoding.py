@@ -1,15 +1,11 @@
-"""Images, and the models that take them. The API and the workers must read both alike."""
+"""Decodes images. The API and the workers must read them alike."""
 
 import io
 import warnings
-from enum import Enum, auto
 from functools import cache
-from typing import Any, NamedTuple
 
 from PIL import ExifTags, Image
 
-from common.checkpoints.checkpoint import Checkpoint
-from common.checkpoints.reading import reading
 from common.images.pixels import check_high_bytes, grey_to_8_bits, is_deep_colour, is_deep_grey
 
 FORMATS = "PNG", "JPEG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "HEIF"  # Pillow opens an MPO as a JPEG
@@ -26,46 +22,6 @@ TURNS = {
 
 Image.MAX_IMAGE_PIXELS = None  # the API has a limit of its own
 warnings.filterwarnings("ignore", module=r"PIL\.")  # about users' files, and not for the operator's log
-
-
-class BidirectionalSpan(Enum):
-    """Which tokens have bidirectional attention: each image's, or the whole prompt's."""
-
-    IMAGE = auto()
-    PROMPT = auto()
-
-
-class Vision(NamedTuple):
-    """How a family of models takes images."""
-
-    span: BidirectionalSpan | None = None
-    has_fixed_size: bool = False  # every image has as many tokens
-    has_grid: bool = False  # an image's tokens have a row and a column, for rotary
-    has_cross_attention: bool = False  # the text has cross-attention to an image, which has no tokens of its own
-
-
-VISION = {
-    "idefics2": Vision(has_fixed_size=True),
-    "idefics3": Vision(),
-    "llava": Vision(),
-    "llava_next": Vision(),
-    "paligemma": Vision(BidirectionalSpan.PROMPT, has_fixed_size=True),
-    "gemma3": Vision(BidirectionalSpan.IMAGE),
-    "qwen2_vl": Vision(has_grid=True),
-    "qwen2_5_vl": Vision(has_grid=True),
-    "mllama": Vision(has_fixed_size=True, has_cross_attention=True),
-}
-
-
-def image_token_id(config: Any) -> int:
-    return int(config.image_token_index if hasattr(config, "image_token_index") else config.image_token_id)
-
-
-def load_image_processor(checkpoint: Checkpoint) -> Any:
-    from transformers import AutoImageProcessor
-
-    with reading(f"the image processor of {checkpoint.model_id}"):
-        return AutoImageProcessor.from_pretrained(checkpoint.folder, backend="pil", trust_remote_code=False)
 
 
 def open_image(data: bytes) -> Image.Image:

@@ -5,7 +5,7 @@ A step is plan, run, record. Drafts are verified by sampling as usual and compar
 
 import logging
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -28,11 +28,9 @@ from worker.engine.scheduler import Scheduler, Work
 from worker.engine.sequence import Priority, SequenceState
 from worker.kernels.batch import Chunk
 from worker.models.context import MultimodalInputs
-from worker.models.interface import ChunkFailed, ModelRunner
+from worker.models.interface import ChunkFailed, Drafter, DraftRequest, ModelRunner
 
 Outcome = tuple[str, Token | Failure]  # with its sequence's id
-# Gives each sequence's next drafts, from its row in the last logits and the token that was sampled there.
-DraftHeads = Callable[[list[int], list[int]], list[list[int]]]
 
 log = logging.getLogger(__name__)
 
@@ -70,14 +68,14 @@ class Engine:
         *,
         share_prefixes: bool = True,
         adapters: Iterable[str] = (),
-        draft_heads: DraftHeads | None = None,
+        drafter: Drafter | None = None,
     ) -> None:
         self.scheduler = Scheduler(model.capacity, share_prefixes=share_prefixes)
         self.model = model
         self.vocabulary = vocabulary
         self.last_step: StepReport | None = None
         self._adapter_numbers = {name: number for number, name in enumerate([None, *adapters])}
-        self._draft_heads = draft_heads
+        self._drafter = drafter
         self._states: dict[str, RequestState] = {}
         self._plan: list[Work] = []  # of the step that was launched last
         self._pending: PendingStep | None = None
@@ -210,7 +208,8 @@ class Engine:
             last_rows |= {token.state: token.row for token in due}
             due = self._hold_late(due, pending.logits)
             due = self._sample_round(due, pending.logits)
-        self._run_draft_heads(last_rows)
+        if self._drafter:
+            self._draft(self._drafter, pending, last_rows)
         self.scheduler.step_limit += 1  # after running out of memory, steps grow back slowly
         self.last_step = pending.report._replace(forward_s=time.perf_counter() - pending.launched_at)
 
@@ -294,16 +293,21 @@ class Engine:
             return False
         return True
 
-    def _run_draft_heads(self, last_rows: dict[RequestState, int]) -> None:
-        """Ask the draft heads for each sequence's next drafts, unless the next step will be too full to verify them."""
-        if not self._draft_heads:
-            return
-        going_on = [state for state in last_rows if self._is_running(state) and state.sequence.num_pending > 0]
-        rows = {state: last_rows[state] for state in going_on}
-        if 0 < len(rows) < self.model.capacity.max_drafting_step:
-            last_tokens = [state.sequence.tokens[-1] for state in rows]
-            for state, drafts in zip(rows, self._draft_heads(list(rows.values()), last_tokens), strict=True):
-                state.head_drafts = drafts
+    def _draft(self, drafter: Drafter, pending: PendingStep, last_rows: dict[RequestState, int]) -> None:
+        """Show the drafter what the step has computed. Ask for drafts, unless the next step will be too full."""
+        capacity = self.model.capacity
+        going_on = {state for state in last_rows if self._is_running(state) and state.sequence.num_pending == 1}
+        num_drafts = capacity.max_drafts if len(going_on) < capacity.max_drafting_step else 0
+        requests = {}
+        first_row = 0
+        for state, _, chunk in pending.chunks:
+            # A sequence that has just ended counts too, since the prefix cache keeps its pages.
+            if next_tokens := state.sequence.tokens[chunk.start + 1 : chunk.end + 1]:
+                num_wanted = num_drafts if state in going_on else 0
+                requests[state] = DraftRequest(chunk, first_row, next_tokens, last_rows.get(state, 0), num_wanted)
+            first_row += len(chunk.tokens)
+        for state, drafts in zip(requests, drafter(list(requests.values())), strict=True):
+            state.head_drafts = drafts
 
     def _is_running(self, state: RequestState) -> bool:
         return self._states.get(state.sequence.id) is state

@@ -33,7 +33,7 @@ class RequestState:
         self.sequence = sequence
         self.request = request
         self.output = Output(request, vocabulary, mask.rules.stop_id_set)
-        self.head_drafts: list[int] = []  # what the draft heads expect after the last token
+        self.head_drafts: list[int] = []  # what the drafter expects after the last token
         self.mask = mask
         self._capacity = capacity
         self._context = SequenceContext(sequence.tokens, len(request.prompt), sequence.model_state, mm_inputs)
@@ -68,7 +68,7 @@ class RequestState:
         return len(self.sequence.tokens) == self._capacity.steady_length + 1
 
     def propose_drafts(self) -> list[int]:
-        """Return the longer of the drafts from its own text and those from the draft heads."""
+        """Return the longer of the drafts from its own text and those from the drafter."""
         if not self._prompt_lookup or self.sequence.is_prefilling:
             return []
         most = min(self._capacity.max_drafts, self.num_tokens_left - 1)

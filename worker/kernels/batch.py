@@ -32,6 +32,7 @@ class Chunk(NamedTuple):
     window_pages: Sequence[int] = ()  # as `pages`, for the sliding-window layers, if those have a pool of their own
     state_slot: int = NO_SLOT  # has the recurrent state at `start`. Without one, the state starts as zeros
     saved_states: Sequence[tuple[int, int]] = ()  # a length of the sequence, and the slot for its state at that length
+    state_rows: Sequence[int] = ()  # for multi-token prediction: each token's row of the last pass's final states
 
     @property
     def end(self) -> int:
@@ -65,6 +66,11 @@ class ForwardBatch:
     def windowed(self) -> "ForwardBatch":
         """The batch as sliding-window layers see it."""
         return replace(self, page_table=self.window_page_table)
+
+    @cached_property
+    def causal(self) -> "ForwardBatch":
+        """The batch as layers see it in which no token attends to a later one, whatever the spans."""
+        return replace(self, last_visible=self.positions)
 
     @cached_property
     def num_decodes(self) -> int:

@@ -25,6 +25,7 @@ COSTLIEST_SAMPLING = SamplingParams(temperature=1.0, top_p=0.9, typical_p=0.9)
 MIN_PREFILL_TOKENS = 64  # below this, it is the number of sequences that should give way
 MIN_CACHE_TOKENS = 2
 UNLIMITED_BYTES = 2**62
+UNLIMITED_PAGES = 2**30
 # The most of the cache's memory that recurrent states and window pages take, beside layers with full attention.
 STATES_SHARE = 1 / 2
 WINDOW_SHARE = 2 / 3
@@ -81,16 +82,17 @@ def divide_memory(capacity: Capacity, available_bytes: int, cost: CacheCost, opt
         budget -= capacity.num_states * cost.state
 
     def with_pages(capacity: Capacity, budget: float, page_bytes: int) -> Capacity:
-        return with_cache(capacity, int(budget / fraction / max(1, page_bytes)), options)
+        free_pages = int(budget / fraction / page_bytes) if page_bytes else UNLIMITED_PAGES  # all layers have windows
+        return with_cache(capacity, free_pages, options)
 
     # Window pages pay only if a sequence can outgrow its window, and fewer of them are needed than of the others.
     if cost.window_page and capacity.window < capacity.max_length:
-        share = WINDOW_SHARE if cost.page else 0.99
+        share = WINDOW_SHARE if cost.page else 1
         num_window_pages = _num_window_pages(capacity, affordable=int(budget * share / cost.window_page))
-        with suppress(StartupError):  # the memory is too short even for one window
-            rest = max(0, budget - num_window_pages * cost.window_page)
+        rest = budget - num_window_pages * cost.window_page
+        with suppress(StartupError):  # one window leaves too little for the other pages
             divided = with_pages(replace(capacity, num_window_pages=num_window_pages), rest, cost.page)
-            if num_window_pages < divided.num_pages:
+            if rest >= 0 and num_window_pages < divided.num_pages:
                 return divided
     return with_pages(capacity, budget, cost.page + cost.window_page)
 

@@ -13,13 +13,14 @@ from worker.kernels.batch import Chunk
 from worker.kernels.choice import choose_kernels, torch_threads
 from worker.kernels.interface import Kernels
 from worker.kernels.shard import UNSHARDED, Shard
-from worker.loading.cache_size import capacity_without_cache, fit_decoder
+from worker.loading.cache_size import DecoderFactory, capacity_without_cache, fit_decoder
 from worker.loading.options import Options
 from worker.models.cache import CacheCost
 from worker.models.decoder import Decoder
 from worker.models.interface import Capacity
 from worker.models.inventory import Inventory
 from worker.models.loader import Precision
+from worker.models.mtp import DecoderWithMtp, MtpParameters, load_mtp
 from worker.models.parameters import Parameters, load_parameters
 from worker.models.spec.model import ModelSpec
 from worker.models.split import local_attention
@@ -43,6 +44,7 @@ class DecoderSource(NamedTuple):
     context: int  # the most tokens that one sequence may have
     max_span: int = 0  # as in `Capacity`
     adapters: Sequence[Adapter] = ()
+    uses_mtp: bool = False  # its layer for multi-token prediction is loaded too
 
 
 def build_decoder(source: DecoderSource, options: Options, shard: Shard = UNSHARDED) -> Decoder:
@@ -51,11 +53,15 @@ def build_decoder(source: DecoderSource, options: Options, shard: Shard = UNSHAR
     if options.device.type != "cpu":
         torch.accelerator.set_device_index(options.device)
     kernels = _build_kernels(source, options, weight_precision, shard)
-    parameters = _load_weights(source, options, weight_precision, kernels)
+    parameters, mtp = _load_weights(source, options, weight_precision, kernels)
     capacity = _step_limits(source, options, kernels.page_size)
-    make_decoder = partial(Decoder, source.spec, parameters, kernels)
+    make_decoder: DecoderFactory = partial(Decoder, source.spec, parameters, kernels)
+    caches = parameters.caches
+    if mtp:
+        make_decoder = partial(DecoderWithMtp, source.spec, parameters, mtp, kernels)
+        caches += mtp.decoder.caches
     try:
-        decoder = fit_decoder(make_decoder, kernels, CacheCost.of(parameters.caches), capacity, options)
+        decoder = fit_decoder(make_decoder, kernels, CacheCost.of(caches), capacity, options)
         _warm_up(decoder, has_adapters=bool(source.adapters))
     except torch.OutOfMemoryError as error:
         raise StartupError(
@@ -148,7 +154,9 @@ def _quantization_name(source: DecoderSource, weight_precision: Precision) -> st
     return stored_format.name if stored_format else weight_precision.layers
 
 
-def _load_weights(source: DecoderSource, options: Options, weight_precision: Precision, kernels: Kernels) -> Parameters:
+def _load_weights(
+    source: DecoderSource, options: Options, weight_precision: Precision, kernels: Kernels
+) -> tuple[Parameters, MtpParameters | None]:
     log.info(
         "Loading %s in %s on %s, with the %s kernels",
         source.name,
@@ -158,7 +166,10 @@ def _load_weights(source: DecoderSource, options: Options, weight_precision: Pre
     )
     try:
         with torch_threads(options.threads):
-            return load_parameters(source.spec, source.weights, kernels, weight_precision, source.adapters)
+            parameters = load_parameters(source.spec, source.weights, kernels, weight_precision, source.adapters)
+            if not source.uses_mtp:
+                return parameters, None
+            return parameters, load_mtp(source.spec, source.weights, kernels, weight_precision, parameters)
     except torch.OutOfMemoryError as error:
         raise StartupError(f"the weights do not fit on {options.device}: use more GPUs, with --num-shard") from error
 
@@ -183,3 +194,5 @@ def _warm_up(decoder: Decoder, has_adapters: bool) -> None:
     for batch_size in reversed(decoder.graph_sizes or [1]):
         for adapter in adapter_numbers:
             decoder.forward([Chunk([0], start=0, pages=[0], adapter=adapter)] * batch_size)
+        if isinstance(decoder, DecoderWithMtp):
+            decoder.forward([Chunk([0], start=0, pages=[0], state_rows=[0])] * batch_size)

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -14,12 +15,12 @@ from common.checkpoints.generation_config import special_ids
 from common.checkpoints.pretrained import load_config, load_tokenizer, needs_remote_code
 from common.errors import StartupError, first_line
 from common.generation import GenerationRequest
-from common.images.decoding import VISION, load_image_processor
+from common.images.families import load_image_processor, vision_of
 from common.queue.keys import digest
 from common.settings import WorkerSettings
 from common.system.resources import free_memory_bytes, usable_cores
 from worker.engine.detokenizer import Vocabulary
-from worker.engine.engine import DraftHeads, Engine
+from worker.engine.engine import Engine
 from worker.engine.sampling.grammar import Grammars
 from worker.kernels.choice import choose_device, torch_threads
 from worker.loading.decoder import DecoderSource, dtype_name, precision_name
@@ -28,10 +29,12 @@ from worker.loading.options import Options
 from worker.loading.shards import build
 from worker.loading.sources import open_adapter, open_model, open_weights, spec_of
 from worker.loading.task import check_generates_text
+from worker.loading.vision import load_vision_tower, longest_span
 from worker.models.context import MultimodalInputs
 from worker.models.decoder import Decoder
-from worker.models.draft_heads import count_draft_heads, load_draft_heads
-from worker.models.interface import ModelRunner
+from worker.models.draft_heads import count_draft_heads, draft_with_heads, load_draft_heads
+from worker.models.interface import Drafter, ModelRunner
+from worker.models.mtp import DecoderWithMtp, has_mtp, propose_drafts
 from worker.models.spec.model import ModelSpec, NotOnDecoder
 from worker.parallel.runner import TensorParallelRunner
 
@@ -83,9 +86,9 @@ def load(checkpoint: Checkpoint, settings: WorkerSettings) -> LoadedEngine:
 
     model = _load_model(files, settings, options)
     runner = model.runner
-    draft_heads = _load_draft_heads(runner, draft_checkpoint, options.speculate)
+    drafter = _load_drafter(runner, draft_checkpoint, options.speculate)
     grammars = None if settings.disable_grammar_support else _load_grammars(files.vocabulary, runner.vocab_size)
-    encode_images = _load_image_encoder(model.vision_module, checkpoint.whole, options.threads)
+    encode_images = _load_image_encoder(model.vision_module, checkpoint.whole, config, options.threads)
     log.info(
         "Loaded in %.1f s. The KV cache holds %d tokens, and a sequence up to %d",
         time.monotonic() - started_at,
@@ -94,9 +97,7 @@ def load(checkpoint: Checkpoint, settings: WorkerSettings) -> LoadedEngine:
     )
 
     share_prefixes = settings.prefix_caching and runner.placement.runner == "decoder"
-    engine = Engine(
-        runner, files.vocabulary, share_prefixes=share_prefixes, adapters=files.adapters, draft_heads=draft_heads
-    )
+    engine = Engine(runner, files.vocabulary, share_prefixes=share_prefixes, adapters=files.adapters, drafter=drafter)
     adapter_digests = {name: digest(adapter.identity()) for name, adapter in files.adapters.items()}
     return LoadedEngine(engine, grammars, encode_images, checkpoint.model_id, model.precision_name, adapter_digests)
 
@@ -168,12 +169,15 @@ def _describe_for_decoder(files: _ModelFiles, settings: WorkerSettings) -> Model
 def _load_on_decoder(files: _ModelFiles, spec: ModelSpec, settings: WorkerSettings, options: Options) -> _LoadedModel:
     adapters = [open_adapter(name, adapter) for name, adapter in files.adapters.items()]
     weights = open_model(files.checkpoint, settings)
-    source = DecoderSource(files.checkpoint.model_id, spec, weights, files.context, adapters=adapters)
+    uses_mtp = has_mtp(spec, weights) and not files.draft_heads
+    if uses_mtp and not options.speculate:
+        log.info("The checkpoint has a layer for multi-token prediction, which --speculate would draft with")
+        uses_mtp = False
+    source = DecoderSource(
+        files.checkpoint.model_id, spec, weights, files.context, adapters=adapters, uses_mtp=uses_mtp
+    )
     vision_module = None
-    if files.config.model_type in VISION:
-        # transformers' models take seconds to import, so only those who need them do.
-        from worker.loading.vision import load_vision_tower, longest_span
-
+    if vision_of(files.config):
         source = source._replace(max_span=longest_span(files.config, files.context))
         vision_module = load_vision_tower(files.config, weights, options)  # first: the KV cache takes what is left
     return _LoadedModel(build(source, options), precision_name(source, options), vision_module)
@@ -184,23 +188,20 @@ def _load_on_transformers(files: _ModelFiles, settings: WorkerSettings, options:
 
     weights = open_model(files.checkpoint, settings, read_quantized=False)
     calls = load_calls(files.config, weights, options, files.vocabulary.start_ids, files.has_remote_code)
-    vision_module = calls.module.model if files.config.model_type in VISION else None
+    vision_module = calls.module if vision_of(files.config) else None
     runner = build_runner(calls, files.context, options)
     return _LoadedModel(runner, dtype_name(calls.module.dtype), vision_module)
 
 
-def _load_draft_heads(runner: ModelRunner, checkpoint: Checkpoint | None, num_drafts: int) -> DraftHeads | None:
-    """Load the draft heads, if any are to be used, and connect them to the decoder's final hidden states."""
+def _load_drafter(runner: ModelRunner, checkpoint: Checkpoint | None, num_drafts: int) -> Drafter | None:
+    """Connect the model's own multi-token prediction to the engine, or else any draft heads that are to be used."""
+    decoder = runner.decoder if isinstance(runner, TensorParallelRunner) else cast(Decoder, runner)
+    if isinstance(decoder, DecoderWithMtp):
+        return partial(propose_drafts, runner)
     if not checkpoint or not num_drafts:
         return None
-    decoder = runner.decoder if isinstance(runner, TensorParallelRunner) else cast(Decoder, runner)
     heads = load_draft_heads(checkpoint.settings("config.json"), open_weights(checkpoint), decoder, num_drafts)
-
-    def propose_drafts(rows: list[int], tokens: list[int]) -> list[list[int]]:
-        hidden_states = decoder.final_states()[rows]
-        return heads(hidden_states, torch.tensor(tokens, device=hidden_states.device)).tolist()
-
-    return propose_drafts
+    return partial(draft_with_heads, heads, decoder)
 
 
 def _load_grammars(vocabulary: Vocabulary, vocab_size: int) -> Grammars | None:
@@ -211,11 +212,13 @@ def _load_grammars(vocabulary: Vocabulary, vocab_size: int) -> Grammars | None:
         return None
 
 
-def _load_image_encoder(vision_module: Any, checkpoint: Checkpoint, num_threads: int) -> ImageEncoder | None:
+def _load_image_encoder(
+    vision_module: Any, checkpoint: Checkpoint, config: Any, num_threads: int
+) -> ImageEncoder | None:
     if vision_module is None:
         return None
     from worker.models.transformers.tower import VisionTower
 
-    tower = VisionTower(vision_module, load_image_processor(checkpoint))
+    tower = VisionTower(vision_module, config, load_image_processor(checkpoint, config))
     with_threads = torch_threads(num_threads)
     return with_threads(tower.encode_images)

@@ -1,14 +1,13 @@
 """Opens a checkpoint's tensors, whatever their format."""
 
-import re
 from pathlib import Path
 from typing import Any
 
 from common.checkpoints.checkpoint import Checkpoint
 from common.checkpoints.gguf import TABLE
 from common.checkpoints.pretrained import load_config
-from common.images.decoding import VISION
 from common.settings import WorkerSettings
+from worker.loading.vision import describe_language_model, is_wrapper, with_stored_prefix
 from worker.models.families import describe
 from worker.models.spec.model import ModelSpec, NotOnDecoder
 from worker.weights.formats.detection import detect_format
@@ -41,17 +40,21 @@ def open_model(checkpoint: Checkpoint, settings: WorkerSettings, *, read_quantiz
 
 def spec_of(config: Any, weights: Weights) -> ModelSpec:
     """Describe a model, or a vision model's language model, for our decoder. Raise NotOnDecoder if it does not fit."""
-    if config.model_type in VISION:
-        from worker.loading.vision import describe_language_model  # transformers' models take seconds to import
-
+    if is_wrapper(config):
         spec = describe_language_model(config, weights)
     else:
-        spec = describe(config)
-    # transformers can save a model under its own names for the tensors, and not those that were published.
-    has_stacks = any(re.search(r"experts\.(gate_)?up_proj$", name) for name in weights)
-    if has_stacks and not any(name.endswith(f".{spec.names.moe.router}.weight") for name in weights):
+        spec = with_stored_prefix(describe(config), weights)
+    if _has_renamed_experts(spec, weights):
         raise NotOnDecoder("the names under which its experts are stored")
     return spec
+
+
+def _has_renamed_experts(spec: ModelSpec, weights: Weights) -> bool:
+    """Tell whether transformers has saved stacked experts under its own names, and not under the published ones."""
+    names = spec.names.moe
+    has_stacks = any(name.endswith(".experts.down_proj") for name in weights)
+    expected = f".{names.stacks.down}", f".{names.router}.weight"
+    return has_stacks and not all(any(name.endswith(ending) for name in weights) for ending in expected)
 
 
 def _open_base(base: Checkpoint, settings: WorkerSettings, read_quantized: bool) -> Weights:

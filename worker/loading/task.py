@@ -28,7 +28,7 @@ def _why_not(config: Any) -> str | None:
     if is_like_bert and not getattr(config, "is_decoder", True):
         return "it is an encoder"
 
-    is_base_model = architecture == MODEL_MAPPING_NAMES.get(config.model_type)
+    is_base_model = architecture.endswith("Model") and architecture == MODEL_MAPPING_NAMES.get(config.model_type)
     if is_base_model and not getattr(config, "tie_word_embeddings", True):
         return f"a {architecture} has no LM head"
     return None

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM
 
 from common.errors import StartupError, first_line
-from common.images.decoding import VISION
+from common.images.families import Layout, vision_of
 from worker.loading.cache_size import capacity_without_cache, free_bytes, with_cache
 from worker.loading.options import Options
 from worker.models.interface import Capacity, ChunkFailed
@@ -37,7 +37,7 @@ def load_calls(
     Only an encoder-decoder has `start_ids`.
     """
     _check_supported(config, options)
-    vision = VISION.get(config.model_type)
+    vision = vision_of(config)
     auto_class: Any
     if vision:
         auto_class = AutoModelForImageTextToText
@@ -81,8 +81,8 @@ def _check_supported(config: Any, options: Options) -> None:
     """Refuse the flags and the images that only our decoder handles."""
     if flag := _decoder_only_flag(options):
         raise StartupError(f"{flag} needs our decoder, which this model does not fit: leave it out")
-    vision = VISION.get(config.model_type)
-    if vision and (vision.span or vision.has_grid):
+    vision = vision_of(config)
+    if vision and (vision.span or vision.layout in (Layout.GRID, Layout.SOFT_TOKENS)):
         raise StartupError(f"the images of a {config.model_type} model need our decoder, which its text does not fit")
     if options.speculate:
         log.warning("--speculate has no effect on the transformers back end")

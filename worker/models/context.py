@@ -25,6 +25,7 @@ class MultimodalInputs:
     salts: Sequence[tuple[int, bytes]] = ()  # a position, and what else the prefix cache must match from there
     spans: Sequence[range] = ()  # positions that attend to each other both ways
     mrope_positions: Tensor | None = None  # [prompt tokens, 3] time, row and column
+    filler_id: int | None = None  # stands in for the tokens that have embeddings, in a model that looks them up again
     cross_attention: CrossAttentionInputs | None = None
 
     def input_embeddings(self, start: int, end: int) -> list[tuple[int, Tensor]]:
@@ -42,8 +43,14 @@ class MultimodalInputs:
         start = chunk.start
         end = chunk.end
         spans = [range(max(start, span.start), span.stop) for span in self.spans if start < span.stop <= end]
+        input_embeddings = self.input_embeddings(start, end)
+        tokens = list(chunk.tokens)
+        if self.filler_id is not None:
+            for first, rows in input_embeddings:
+                tokens[first : first + len(rows)] = [self.filler_id] * len(rows)
         return chunk._replace(
-            input_embeddings=self.input_embeddings(start, end),
+            tokens=tokens,
+            input_embeddings=input_embeddings,
             spans=spans,
             mrope_positions=self._mrope_between(start, end),
         )

@@ -23,7 +23,15 @@ from worker.models.split import VocabSplit
 class Decoder:
     """One shard of a model, which is usually all of it. All shards must be given the same steps."""
 
-    def __init__(self, spec: ModelSpec, parameters: Parameters, kernels: Kernels, capacity: Capacity) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        parameters: Parameters,
+        kernels: Kernels,
+        capacity: Capacity,
+        keeps_all_states: bool = False,
+    ) -> None:
+        """With `keeps_all_states`, every token gets a final state, and not only those that want logits."""
         device = kernels.device
         self.spec = spec
         self.parameters = parameters
@@ -37,7 +45,10 @@ class Decoder:
         self.memory = DecoderMemory(spec, parameters.caches, parameters.projections, kernels, capacity)
 
         self._blocks = [block for layer in parameters.layers for block in layer.blocks]
-        self._last_mixer = next((block for block in reversed(self._blocks) if block.is_mixer), None)
+        mixers = [block for block in self._blocks if block.is_mixer]
+        self._last_mixer = mixers[-1] if mixers and not keeps_all_states else None
+        deepstack_layers = parameters.layers[: spec.num_deepstack_layers]
+        self._deepstack_levels = {layer.blocks[-1]: level for level, layer in enumerate(deepstack_layers, start=1)}
         self._vocab = VocabSplit(spec.vocab_size, kernels.shard)
         self._logits = reserve((capacity.max_logits, self._vocab.padded_size), kernels.dtype, device)
 
@@ -90,7 +101,7 @@ class Decoder:
         Each line in the loop is a block. Kernels may fuse a residual addition with the norm after it, so `_add` also
         applies the next block's norm, and returns that block's input `x`.
         """
-        num_tokens, num_logits = batch.shape
+        _, num_logits = batch.shape
         run = ForwardPass(self.kernels, batch, self.memory, self.spec.hidden_size, num_lora_blocks)
         first_norm, *next_norms = [block.norm for block in self._blocks] + [self.parameters.final_norm]
 
@@ -100,11 +111,10 @@ class Decoder:
             y = block.branch.forward(run, x)
 
             # After the last mixer the caches are complete, and only the tokens that want logits go on.
-            if block is self._last_mixer and num_logits < num_tokens:
+            if block is self._last_mixer:
                 if num_logits == 0:
                     return
-                run.keep_only_logit_rows()
-                y = run.kept_rows(y, "kept branch")
+                y = run.keep_only_logit_rows(y)
 
             if block.is_mixer and self.spec.parallel_residual:
                 x = run.norm(run.hidden, next_norm, "normed")
@@ -112,7 +122,12 @@ class Decoder:
             else:
                 x = self._add(run, block, y, next_norm)
 
-        self.kernels.linear(x, self.parameters.head, self._logits[:num_logits])
+            if has_input_embeddings and (level := self._deepstack_levels.get(block)):
+                self.kernels.call(partial(self._insert_embeddings, run.hidden, level))
+                x = run.norm(run.hidden, next_norm, "normed")
+
+        if num_logits:
+            self.kernels.linear(run.keep_only_logit_rows(x), self.parameters.head, self._logits[:num_logits])
 
     def _embed(self, run: ForwardPass, has_input_embeddings: bool) -> None:
         """Write the tokens' embeddings to `hidden`."""
@@ -132,13 +147,15 @@ class Decoder:
         if parameters.per_layer_embedding:
             parameters.per_layer_embedding.forward(run)
 
-    def _insert_embeddings(self, hidden: Tensor) -> None:
-        """Overwrite the rows for which chunks bring embeddings, such as those of an image."""
+    def _insert_embeddings(self, hidden: Tensor, level: int = 0) -> None:
+        """Write the embeddings that chunks bring, such as an image's. Deepstack's later levels lie beside the first."""
         chunks = self._batch.chunks  # of this step, and not of the one that was recorded
         rows_by_chunk = hidden.split([len(chunk.tokens) for chunk in chunks])
         for chunk, rows in zip(chunks, rows_by_chunk, strict=True):
             for first, embeddings in chunk.input_embeddings:
-                rows[first : first + len(embeddings)] = embeddings
+                of_level = embeddings.split(self.spec.hidden_size, dim=1)[level].to(hidden.device)
+                image_rows = rows[first : first + len(embeddings)]
+                image_rows.copy_(image_rows + of_level if level else of_level)
 
     def _add(self, run: ForwardPass, block: Block, y: Tensor, next_norm: Norm | None) -> Tensor:
         """Finish a block's branch from `y`, and add it to the residual stream. Return the next norm of the stream."""
@@ -171,9 +188,8 @@ class Decoder:
         return chunks
 
     def final_states(self) -> Tensor:
-        """Return the head's input in the last pass, a row for each row of logits."""
-        _, num_logits = self._batch.shape
-        return self.memory.rows("normed", self.spec.hidden_size)[:num_logits]
+        """Return the last pass's final norm: a row for each row of logits, or for each token if all are kept."""
+        return self.memory.rows("normed", self.spec.hidden_size)
 
     def residual(self) -> Tensor:
         """Return the residual stream before the final norm. The last pass must have wanted every token's logits."""

@@ -15,6 +15,7 @@ from torch.nn import functional
 from common.errors import StartupError
 from worker.kernels.operands import Activation, Linear
 from worker.models.decoder import Decoder
+from worker.models.interface import DraftRequest
 from worker.models.spec.model import ModelSpec
 from worker.weights.reader import Weights
 
@@ -37,6 +38,17 @@ def load_draft_heads(config: dict[str, Any], weights: Weights, decoder: Decoder,
     if "medusa_num_heads" in config:
         return Medusa(config, loader, decoder.spec, num_heads)
     return MlpSpeculator(config, loader, decoder.spec, num_heads)
+
+
+def draft_with_heads(heads: DraftHeads, decoder: Decoder, requests: list[DraftRequest]) -> list[list[int]]:
+    """Draft from the final state at which each request's last token was sampled."""
+    wanting = [request for request in requests if request.num_drafts]
+    if not wanting:
+        return [[] for _ in requests]
+    states = decoder.final_states()[[request.logit_row for request in wanting]]
+    last_tokens = torch.tensor([request.next_tokens[-1] for request in wanting], device=states.device)
+    drafts = iter(heads(states, last_tokens).tolist())
+    return [next(drafts) if request.num_drafts else [] for request in requests]
 
 
 class _HeadLoader:

@@ -89,11 +89,14 @@ class ForwardPass:
         else:
             self.kernels.norm(x, norm, x)
 
-    def keep_only_logit_rows(self) -> None:
-        """Go on with just the tokens that want logits. Other tensors with a row for each token need `kept_rows`."""
+    def keep_only_logit_rows(self, x: Tensor) -> Tensor:
+        """Go on with just the tokens that want logits, unless the pass already does. Return their rows of `x`."""
+        if self.num_rows == len(self.batch.logit_rows):
+            return x
         self.num_rows = len(self.batch.logit_rows)
         self._has_only_logit_rows = True
         self.hidden = self.kept_rows(self.hidden, "kept hidden")
+        return self.kept_rows(x, "kept")
 
     def kept_rows(self, x: Tensor, name: str) -> Tensor:
         """Return the rows that the pass goes on with, of a buffer that was written for all of the batch's tokens."""

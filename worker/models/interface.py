@@ -84,3 +84,16 @@ class ModelRunner(Protocol):
 
         The logits are valid until the next call, and the caller may change them in place.
         """
+
+
+class DraftRequest(NamedTuple):
+    """What became of one chunk of the last step."""
+
+    chunk: Chunk
+    first_row: int  # of the step's tokens
+    next_tokens: list[int]  # the token that follows each of its own, as far as those were right
+    logit_row: int  # of the step's logits: where its last token was sampled, if one was
+    num_drafts: int  # that it wants to follow its last token
+
+
+Drafter = Callable[[list[DraftRequest]], list[list[int]]]

@@ -15,29 +15,38 @@ from api.prompts.images.reducing import reading_image
 from common.checkpoints.checkpoint import Checkpoint
 from common.checkpoints.reading import reading
 from common.errors import first_line
-from common.images.decoding import VISION, as_rgb, image_token_id, load_image_processor, open_image
+from common.images.decoding import as_rgb, open_image
+from common.images.families import Layout, Vision, image_token_id, load_image_processor
+
+LLAMA_4_PLACEHOLDER = "<|image|>"
+
+
+class TooManyImageTokens(Exception):
+    def __init__(self, count: int) -> None:
+        self.count = count  # as far as they were counted
 
 
 class Expander:
     """Expands each image's placeholder token into all the tokens that the image takes."""
 
-    def __init__(self, checkpoint: Checkpoint, config: Any, tokenizer: Any) -> None:
-        self.vision = VISION[config.model_type]
+    def __init__(self, checkpoint: Checkpoint, config: Any, vision: Vision, tokenizer: Any) -> None:
+        self.vision = vision
         self.token_id = image_token_id(config)
+        self._config = config
         self._tokenizer = tokenizer.backend_tokenizer
-        self._image_processor = load_image_processor(checkpoint)
-        self._image_token: str = self._tokenizer.id_to_token(self.token_id)
-        if self.vision.has_grid:  # Qwen's whole processor needs torchvision, for videos
-            start = self._tokenizer.id_to_token(config.vision_start_token_id)
-            end = self._tokenizer.id_to_token(config.vision_end_token_id)
-            self._placeholder: str = self._image_token
-            self._mark_text = f"{start}{self._placeholder}{end}"
-        else:
+        self._image_processor = load_image_processor(checkpoint, config)
+        self._image_token = self._token(self.token_id)
+        self._placeholder = LLAMA_4_PLACEHOLDER if vision.layout is Layout.TILES else self._image_token
+        if vision.layout in (Layout.PROCESSOR, Layout.FIXED):
             self._processor = _load_processor(checkpoint, config, self._image_processor)
             added = tokenizer.added_tokens_decoder
             self._processor.tokenizer.add_tokens([added[id_] for id_ in sorted(added)])  # an adapter may have more
             self._placeholder = str(self._processor.image_token)
-            self._mark_text = self._placeholder
+        self._mark_text = self._placeholder
+        if vision.layout is Layout.GRID:  # Qwen's templates write these two, and other families' processors theirs
+            start = self._token(config.vision_start_token_id)
+            end = self._token(config.vision_end_token_id)
+            self._mark_text = f"{start}{self._placeholder}{end}"
 
     def check_text(self, text: str) -> None:
         """Refuse a user's text that would pass for an image."""
@@ -53,7 +62,7 @@ class Expander:
         num_places = text.count(self._placeholder)
         if num_places != len(files):
             raise invalid(f"the chat template has a place for {num_places} of the {len(files)} images")
-        if self.vision.has_fixed_size:
+        if self.vision.layout is Layout.FIXED:
             return self._encode_with_processor(text, files, add_special_tokens=add_special_tokens)
         expanded = self._expand_each(text, files, max_tokens)
         (encoding,) = tokenizer.encode_batch_fast([expanded], add_special_tokens=add_special_tokens)
@@ -82,19 +91,41 @@ class Expander:
         for image, text_after in zip(_decode(files), texts_after, strict=True):
             count = expanded.count(self._image_token)
             if count > max_tokens:
-                raise invalid(f"`inputs` must have less than {max_tokens} tokens. Given: {count} or more, of images")
+                raise TooManyImageTokens(count)
             with _refusing():
                 expanded += self._image_text(image) + text_after
         return expanded
 
     def _image_text(self, image: Image.Image) -> str:
         """Write out all of an image's tokens."""
-        if self.vision.has_grid:
+        config = self._config
+        if self.vision.layout is Layout.GRID:
             num_patches = self._image_processor([image])["image_grid_thw"][0].prod()
-            num_tokens = int(num_patches // self._image_processor.merge_size**2)
-            return self._placeholder * num_tokens
+            return self._image_token * int(num_patches // self._image_processor.merge_size**2)
+        if self.vision.layout is Layout.SOFT_TOKENS:
+            (count,) = self._image_processor([image])["num_soft_tokens_per_image"]
+            return self._token(config.boi_token_id) + self._image_token * int(count) + self._token(config.eoi_token_id)
+        if self.vision.layout is Layout.ROWS:
+            ((height, width),) = self._image_processor([image])["image_sizes"]
+            patch_size = self._image_processor.patch_size
+            return (
+                "[IMG_BREAK]".join([self._image_token * (width // patch_size)] * (height // patch_size)) + "[IMG_END]"
+            )
+        if self.vision.layout is Layout.TILES:
+            return self._tiles_text(*self._image_processor.grid(image))
         (ids,) = self._processor(images=[[image]], text=[self._placeholder], add_special_tokens=False)["input_ids"]
         return str(self._tokenizer.decode([int(id_) for id_ in ids], skip_special_tokens=False))
+
+    def _tiles_text(self, num_rows: int, num_columns: int) -> str:
+        tower = self._config.vision_config
+        tokens_per_side = int(self._image_processor.tile_size // tower.patch_size * tower.pixel_shuffle_ratio)
+        tile = self._image_token * tokens_per_side**2
+        row = "<|tile_x_separator|>".join([tile] * num_columns) + "<|tile_y_separator|>"
+        tiles = row * num_rows if num_rows * num_columns > 1 else ""
+        return f"<|image_start|>{tiles}{self._placeholder}{tile}<|image_end|>"
+
+    def _token(self, id_: int) -> str:
+        return str(self._tokenizer.id_to_token(id_))
 
 
 def _decode(files: Sequence[bytes]) -> Iterator[Image.Image]:

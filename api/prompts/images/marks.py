@@ -1,7 +1,7 @@
 """While a prompt is put together, one character stands for each of its images."""
 
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
 OPENER = "![]("  # of an image in Markdown
@@ -13,9 +13,18 @@ class Marked(NamedTuple):
     is_escaped: bool = False  # as a rendered chat is
 
 
+def without_marks(value: Any) -> Any:
+    """Replace the character wherever a user's text, or piece of JSON, has it."""
+    if isinstance(value, dict):
+        return {without_marks(key): without_marks(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(without_marks, value))
+    return value.replace(MARK, "\N{REPLACEMENT CHARACTER}") if isinstance(value, str) else value
+
+
 def mark(text: str, *, markdown: bool = True) -> Marked:
     """Replace each image in a text by the mark. With `markdown`, each `![](url)` is an image, as in TGI."""
-    text = text.replace(MARK, "\N{REPLACEMENT CHARACTER}")
+    text = without_marks(text)
     if not markdown:
         return Marked(text, [])
     texts = []

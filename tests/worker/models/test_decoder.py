@@ -42,7 +42,7 @@ def test_no_family_goes_untested():
     assert {variant["family"] for variant in VARIANTS.values()} == {name for name in FAMILIES if "_vl_" not in name}
 
 
-@pytest.mark.parametrize("variant", ["qwen3_moe", "phimoe", "gemma3_text", "granite", "mpt-clipped"])
+@pytest.mark.parametrize("variant", ["qwen3_moe", "phimoe", "gemma3_text", "granite", "mpt-clipped", "deepseek_v3"])
 @pytest.mark.parametrize("quantize", [None, "int8"])
 def test_a_sequence_s_logits_are_the_same_in_any_company(tmp_path, variant, quantize):
     model = load_engine(save_tiny(tmp_path, **VARIANTS[variant]), quantize=quantize).model

@@ -2,11 +2,11 @@
 
 import pytest
 
-from api.errors import ApiError
+from api.errors import ContextExceeded
 from api.prompts.served_model import ServedModel
 from common.checkpoints.checkpoint import Checkpoint
 from common.generation import GenerationRequest
-from common.images.decoding import VISION
+from common.images.families import VISION
 from common.settings import ApiSettings
 from tests.support.bare import run_all
 from tests.support.checkpoints import edit_json, oracle
@@ -14,6 +14,7 @@ from tests.support.devices import DEVICE
 from tests.support.engines import load_all
 from tests.support.logits import assert_as_transformers
 from tests.support.vision import drawing, file_of, picture_words, save_seeing, their_inputs
+from worker.engine.cache.manager import TURN_OPENING_TOKENS
 
 IMAGES = {"red": drawing("red"), "blue": drawing("blue"), "tall": drawing("green", (40, 70))}
 FILES = {name: file_of(image) for name, image in IMAGES.items()}
@@ -25,11 +26,12 @@ PROMPTS += ["Once upon a time ![](red) the miller ground the grain", "The childr
 def check(folder, family, runner, **settings):
     model = ServedModel.load(Checkpoint.find(str(folder)), ApiSettings())
     reference = oracle(folder)
-    loaded = load_all(folder, max_batch_prefill_tokens=12, **settings)
+    loaded = load_all(folder, max_batch_prefill_tokens=12, max_batch_size=5, **settings)
     texts = PROMPTS[: 4 if family == "paligemma" else 5]
     engine = loaded.engine
     prompts = {text: model.encode_raw(text, FILES) for text in texts}
     assert engine.model.placement.runner == runner
+    most_recomputed = 16 + TURN_OPENING_TOKENS if engine.model.capacity.num_states else 16
     for is_cached in False, runner == "decoder":
         for text, (ids, images) in prompts.items():
             request = GenerationRequest(ids, 12, ignore_eos=True, images=images)
@@ -42,7 +44,7 @@ def check(folder, family, runner, **settings):
                 inputs = their_inputs(folder, family, plain, [IMAGES[url] for url in urls])
                 assert inputs.pop("input_ids").tolist() == [prompts[text].ids]
                 assert prompts[text].ids.count(model.tokenizer.bos_token_id) <= 1
-                assert not is_cached or tokens[-1].finish.cached_tokens >= len(prompts[text].ids) - 16
+                assert not is_cached or tokens[-1].finish.cached_tokens >= len(prompts[text].ids) - most_recomputed
             assert_as_transformers(tokens, reference, prompts[text].ids, **inputs)
 
 
@@ -68,6 +70,10 @@ def test_an_image_s_tokens_attend_both_ways_on_the_cuda_kernels_too(tmp_path, mo
     assert_as_transformers(run_all(loaded.engine, {}, also="a")["a"], oracle(tmp_path), prompt, **inputs)
 
 
+def test_a_small_gemma_4_is_causal_within_an_image(tmp_path):
+    check(save_seeing(tmp_path, "gemma4", use_bidirectional_attention=None), "gemma4", "decoder")
+
+
 def test_text_that_does_not_fit_the_decoder(tmp_path):
     check(save_seeing(tmp_path, "llava_next", hidden_act="mish"), "llava_next", "transformers")
 
@@ -84,5 +90,5 @@ def test_an_early_llava_has_no_settings_for_its_processor(tmp_path):
 
 def test_no_more_images_are_processed_than_fit(tmp_path):
     model = ServedModel.load(Checkpoint.find(str(save_seeing(tmp_path, "idefics3"))), ApiSettings(max_input_tokens=100))
-    with pytest.raises(ApiError, match="Given: 160 or more"):
+    with pytest.raises(ContextExceeded, match="Given: 160 or more"):
         model.encode_raw("![](red)" * 16, FILES)

@@ -11,7 +11,7 @@ from worker.models.families.rope import rotaries
 from worker.models.spec.mixers import LatentAttentionSpec, QkNorm
 from worker.models.spec.mlps import MlpSpec, MoeSpec
 from worker.models.spec.model import Bias, ModelSpec
-from worker.models.spec.names import MoeNames, WeightNames
+from worker.models.spec.names import MoeNames, MtpNames, WeightNames
 
 DEEPSEEK_V3 = WeightNames(moe=MoeNames(router_bias="mlp.gate.e_score_correction_bias"))
 
@@ -54,8 +54,10 @@ def _latent_attention(config: Any, interleaved: bool) -> tuple[LatentAttentionSp
 
 
 def _like_deepseek_v3(config: Any, **changes: Any) -> ModelSpec:
-    mtp_layer = rf"layers\.{config.num_hidden_layers}\..*"
-    return like_llama(config, DEEPSEEK_V3, spare_tensors=(mtp_layer,), **changes)
+    index = config.num_hidden_layers  # the layer for multi-token prediction is numbered on from the others
+    parts = (f"model.layers.{index}.{name}" for name in ("enorm", "hnorm", "eh_proj", "shared_head.norm"))
+    mtp = MtpNames("model.layers", index, *parts)
+    return like_llama(config, DEEPSEEK_V3, mtp=mtp, spare_tensors=(rf"layers\.{index}\..*",), **changes)
 
 
 def deepseek_v2(config: Any) -> ModelSpec:

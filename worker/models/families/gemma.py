@@ -68,6 +68,7 @@ def gemma4(config: Any) -> ModelSpec:
             QkNorm.SHARED,
             norms_values=True,
             keys_are_values=config.attention_k_eq_v and not window,
+            is_always_causal=not window,
             kv_source=last_of_type[config.layer_types[index]] if shares_kv else None,
         )
         mixers.append(attention)

@@ -13,9 +13,10 @@ from worker.models.families.sparse import qwen_mlps
 from worker.models.spec.mixers import AttentionSpec, GatedDeltaNetSpec, Mamba2Spec, MixerSpec, QkNorm, ShortConvSpec
 from worker.models.spec.mlps import MlpSpec, MoeSpec
 from worker.models.spec.model import Bias, ModelSpec, NormKind
-from worker.models.spec.names import MlpNames, MoeNames, WeightNames
+from worker.models.spec.names import MlpNames, MoeNames, MtpNames, WeightNames
 
 QWEN = WeightNames(moe=MoeNames(shared=MlpNames.under("mlp.shared_expert"), shared_gate="mlp.shared_expert_gate"))
+QWEN_MTP = MtpNames("mtp.layers", 0, "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm")
 NEMOTRON_H = WeightNames(
     embedding="backbone.embeddings",
     final_norm="backbone.norm_f",
@@ -83,7 +84,7 @@ def _like_qwen3_next(config: Any, is_grouped: bool, mrope_axes: tuple[int, ...] 
         is_grouped=is_grouped,
     )
     mixers = _interleave(config, attention, delta_net)
-    return like_llama(config, QWEN, mixers=mixers, norm=NormKind.RMS_PLUS_ONE, **changes)
+    return like_llama(config, QWEN, mixers=mixers, norm=NormKind.RMS_PLUS_ONE, mtp=QWEN_MTP, **changes)
 
 
 def qwen3_next(config: Any) -> ModelSpec:

@@ -65,6 +65,8 @@ class Attention:
             kernels.gate(parts[0], positions.query_scales[spec.query_scaling][: len(x)], Activation.NONE, parts[0])
 
         batch = run.batch.windowed if spec.heads.window else run.batch
+        if spec.is_always_causal:
+            batch = batch.causal
         cache = run.memory.caches[self._cache]
         cos_sin = positions.rope[spec.rope].cos_sin[: len(x)] if spec.rope else None
         attended = run.buffer("attended", self._widths[0])

@@ -57,7 +57,7 @@ def load_layer(loader: WeightLoader, index: int, earlier: Sequence[Layer] = ()) 
     """Load one layer. It may share the keys and values of an `earlier` one."""
     spec = loader.spec
     names = spec.names
-    loader = loader.under(f"{names.layers}.{index}")
+    loader = loader.under(f"{names.layers}.{names.first_layer + index}")
 
     def norm(name: str | None) -> Norm | None:
         return loader.norm(name) if name else None

@@ -54,6 +54,7 @@ class AttentionSpec:
     qk_norm: QkNorm | None = None
     norms_values: bool = False  # each head separately, with no weights
     keys_are_values: bool = False  # one projection gives both
+    is_always_causal: bool = False  # even within an image
     has_sinks: bool = False
     has_output_gate: bool = False  # the query projection also gives each head a sigmoid gate for its result
     query_scaling: QueryScaling | None = None

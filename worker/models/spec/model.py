@@ -6,7 +6,7 @@ from enum import Enum, Flag, auto
 from worker.kernels.operands import Activation
 from worker.models.spec.mixers import AttentionSpec, LatentAttentionSpec, MixerSpec, RopeConfig
 from worker.models.spec.mlps import MlpSpec, MoeSpec
-from worker.models.spec.names import WeightNames
+from worker.models.spec.names import MtpNames, WeightNames
 
 
 class NotOnDecoder(Exception):
@@ -57,6 +57,8 @@ class ModelSpec:
     activation_limit: float = 0.0  # of `Activation.CLAMPED_SWIGLU`
     parallel_residual: bool = False  # the MLP reads the layer's input, as attention does
     per_layer_size: int = 0  # of the further embedding that each layer gets, in Gemma 4
+    num_deepstack_layers: int = 0  # after each of the first so many layers, an image adds further embeddings
+    mtp: MtpNames | None = None  # if the family's checkpoints may have such a layer
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # of each branch, before it is added to the residual stream
     logit_scale: float = 1.0

@@ -59,4 +59,17 @@ class WeightNames:
 
     transposed: bool = False  # projections are stored as [inputs, outputs]
     grouped_qkv: bool = False  # each KV head's queries, key and value are stored together
+    first_layer: int = 0  # its number in the names
     position_offset: int = 0  # unused rows at the start of the position embedding
+
+
+@dataclass(frozen=True)
+class MtpNames:
+    """A layer for multi-token prediction. It is like the model's last one with attention, and is `layers.index`."""
+
+    layers: str
+    index: int
+    embedding_norm: str
+    state_norm: str
+    projection: str
+    final_norm: str

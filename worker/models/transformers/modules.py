@@ -12,7 +12,7 @@ from torch import Tensor
 from common.checkpoints.reading import reading
 from common.checkpoints.tensor_names import unwrapped
 from common.errors import StartupError
-from common.images.decoding import VISION
+from common.images.families import vision_of
 from worker.weights.bnb import import_bitsandbytes
 from worker.weights.reader import Weights, check_shape, missing_tensor
 from worker.weights.unused import TOWERS, refuse_unused
@@ -120,7 +120,7 @@ def _check_report(report: dict[str, Any], config: Any, weights: Weights, is_want
 
 def _left_out_on_purpose(config: Any) -> list[str]:
     """Return patterns for the parts of this model that we do not run."""
-    patterns = [] if config.model_type in VISION else [*TOWERS]
+    patterns = [] if vision_of(config) else [*TOWERS]
     text_config = config.get_text_config()
     # Multi-token prediction's layers are numbered on from the model's own.
     for offset in range(getattr(text_config, "num_nextn_predict_layers", None) or 0):

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from common.generation import GenerationRequest
-from common.images.decoding import VISION, BidirectionalSpan, as_rgb, image_token_id, open_image
+from common.images.decoding import as_rgb, open_image
+from common.images.families import BidirectionalSpan, Layout, image_token_id, vision_of
 from worker.models.context import CrossAttentionInputs, MultimodalInputs
 
 KEPT_IMAGES = 16  # a conversation sends its images again at every turn
@@ -17,19 +18,23 @@ KEPT_IMAGES = 16  # a conversation sends its images again at every turn
 
 class EncodedImage(NamedTuple):
     digest: bytes
-    embeddings: Tensor  # [tokens, hidden size], or for cross-attention [tiles, patches, hidden size]
+    embeddings: Tensor  # [tokens, hidden size × levels], or for cross-attention [tiles, patches, hidden size]
     metadata: dict[str, Any]  # the image processor's output, without the pixels
 
 
 class VisionTower:
     """Encodes images, and keeps the most recent results."""
 
-    def __init__(self, module: Any, processor: Any) -> None:
-        """`module` is the model without its head. Its text part is not used, and may be empty."""
-        self._module = module
+    def __init__(self, module: Any, config: Any, processor: Any) -> None:
+        """The text part of `module` is not used, and may be empty. `config` is that of the whole model."""
+        vision = vision_of(config)
+        assert vision
+        self._module = getattr(module, "model", module)  # without the head, which Llama 4 keeps in its text part
         self._processor = processor
-        self._vision = VISION[module.config.model_type]
-        self._image_token_id = image_token_id(module.config)
+        self._vision = vision
+        self._image_token_id = image_token_id(config)
+        # Gemma 4's per-layer embeddings take an image's tokens for padding.
+        self._filler_id = config.text_config.pad_token_id if vision.layout is Layout.SOFT_TOKENS else None
         self._encode_cached = lru_cache(KEPT_IMAGES)(self._encode)
 
     def encode_images(self, request: GenerationRequest) -> MultimodalInputs:
@@ -51,6 +56,8 @@ class VisionTower:
             embeddings = module.multi_modal_projector(output.last_hidden_state).flatten(0, -3)
         else:
             embeddings = torch.cat([part.flatten(0, -2) for part in output.pooler_output])
+            deepstack = [torch.cat(level) for level in output.get("deepstack_features") or ()]
+            embeddings = torch.cat([embeddings, *deepstack], dim=1)
         metadata = {name: value for name, value in processed.items() if not name.startswith("pixel")}
         return EncodedImage(blake2b(data, digest_size=16).digest(), embeddings.cpu(), metadata)
 
@@ -77,8 +84,8 @@ class VisionTower:
         spans = []
         if self._vision.span:
             spans = [range(first, first + len(rows)) for first, rows in embeddings]
-        mrope_positions = self._mrope_positions(prompt, images) if self._vision.has_grid else None
-        return MultimodalInputs(embeddings, salts, spans, mrope_positions)
+        mrope_positions = self._mrope_positions(prompt, images) if self._vision.layout is Layout.GRID else None
+        return MultimodalInputs(embeddings, salts, spans, mrope_positions, self._filler_id)
 
     def _mrope_positions(self, prompt: list[int], images: list[EncodedImage]) -> Tensor:
         """Return each prompt token's time, row and column."""

@@ -17,12 +17,15 @@ OLD_FALCONS = "RefinedWeb", "RefinedWebModel"
 OLD_FALCON_NAMES = {"n_layer": "num_hidden_layers", "n_head": "num_attention_heads", "n_head_kv": "num_kv_heads"}
 NOW_BUILT_IN = "RWForCausalLM", "MPTForCausalLM", "GPT2LMHeadCustomModel", "KimiK25ForConditionalGeneration"
 SAME_ARCHITECTURES = {"kimi_k2": "deepseek_v3"}  # model types that transformers knows under another name
+IMAGE_PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json"
 TEKKEN_SETTINGS = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}  # which a tekken.json leaves unsaid
 
 
 def load_config(checkpoint: Checkpoint, rope_scaling: str | None = None, rope_factor: float | None = None) -> Any:
     """Read the model's config, with the vocabulary of an adapter that has resized it, and with any rotary scaling."""
     config = _read_config(checkpoint.whole)
+    if hasattr(config, "vision_config"):  # a fine-tune for text may have left these out
+        config.has_image_processor = any((checkpoint.whole.folder / name).exists() for name in IMAGE_PROCESSOR_FILES)
     if checkpoint.is_adapter:
         _resize_vocabulary(config, checkpoint)
     if rope_scaling or rope_factor:

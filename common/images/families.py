@@ -56,7 +56,7 @@ VISION = {
 def vision_of(config: Any) -> Vision | None:
     """Say how a model takes images, or return None if it takes none."""
     vision = VISION.get(config.model_type)
-    if not vision or not config.vision_config:
+    if not vision or not config.vision_config or not getattr(config, "has_image_processor", True):
         return None
     is_causal = getattr(config.text_config, "use_bidirectional_attention", None) != "vision"
     if vision.layout is Layout.SOFT_TOKENS and is_causal:  # as the small Gemma 4 models are

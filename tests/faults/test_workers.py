@@ -6,7 +6,9 @@ import signal
 import pytest
 
 from tests.support import faults
-from tests.support.cluster import eventually
+from tests.support.checkpoints import save_tiny
+from tests.support.cluster import Cluster, eventually
+from tests.support.families import VARIANTS
 from tests.support.http import completion, events, native
 from tests.support.reader import Reader, choices
 
@@ -41,6 +43,18 @@ def test_a_killed_worker_s_stream_goes_on_unchanged(cluster, faulty_api, api):
     assert choices(reader.finish()) == undisturbed(api, body)
     assert faulty_api.job(reader.job_id)["attempts"] == 2
     cluster.assert_clean()
+
+
+def test_a_recurrent_model_s_stream_goes_on_unchanged_on_two_shards(tmp_path):
+    with Cluster(tmp_path, save_tiny(tmp_path / "model", **VARIANTS["qwen3_5_moe_text"])) as cluster:
+        for _ in range(2):
+            cluster.worker(faults.paced, speculate=2, num_shard=2)
+        api = cluster.api()
+        assert {(worker["runner"], worker["shards"]) for worker in api.workers()} == {("decoder", 2)}
+        body = LONG | {"max_tokens": 120, "n": 2, "logit_bias": {"5": 30, "6": 30}, "frequency_penalty": 0}
+        reader = interrupted(cluster, api, body, signal.SIGKILL)
+        assert choices(reader.finish()) == undisturbed(api, body)
+        assert api.job(reader.job_id)["attempts"] == 2
 
 
 def test_speculation_changes_no_stream_even_through_a_takeover(cluster, api):

@@ -74,6 +74,15 @@ def test_a_small_gemma_4_is_causal_within_an_image(tmp_path):
     check(save_seeing(tmp_path, "gemma4", use_bidirectional_attention=None), "gemma4", "decoder")
 
 
+def test_without_an_image_processor_a_model_is_served_as_text(tmp_path):
+    (save_seeing(tmp_path, "qwen3_5") / "preprocessor_config.json").unlink()
+    assert not ServedModel.load(Checkpoint.find(str(tmp_path)), ApiSettings()).takes_images
+    engine = load_all(tmp_path).engine
+    assert engine.model.placement.runner == "decoder"
+    tokens = run_all(engine, {"a": GenerationRequest([5, 6, 7], 4, ignore_eos=True)})["a"]
+    assert_as_transformers(tokens, oracle(tmp_path), [5, 6, 7])
+
+
 def test_text_that_does_not_fit_the_decoder(tmp_path):
     check(save_seeing(tmp_path, "llava_next", hidden_act="mish"), "llava_next", "transformers")
 

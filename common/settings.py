@@ -230,8 +230,8 @@ class WorkerSettings(Settings):
     """The most draft tokens for a sequence in a step. The output stays the same. Unset: one for each draft head"""
     threads: PositiveInt | None = None
     """CPU threads, which `serve` divides among its workers. Unset: one for each usable physical core"""
-    max_batch_size: PositiveInt = 128
-    """The most sequences that a worker runs at once"""
+    max_batch_size: PositiveInt | None = None
+    """The most sequences that a worker runs at once. Unset: 128, or on a GPU 256, and 512 if it has over 40 GB"""
     max_batch_prefill_tokens: PositiveInt | None = None
     """The most prompt tokens prefilled in one step. Unset: 192 on a CPU, else 4096"""
     max_batch_background_tokens: PositiveInt | None = None
@@ -243,7 +243,7 @@ class WorkerSettings(Settings):
     cuda_memory_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The share of a GPU's memory that a worker may use"""
     cuda_graphs: BatchSizes = None
-    """Batch sizes to capture as CUDA graphs, with commas between; 0 for none. Unset: eleven sizes from 1 to 128"""
+    """Batch sizes to capture as CUDA graphs, with commas between; 0 for none. Unset: 21 sizes from 1 to 512"""
     num_shard: PositiveInt | None = None
     """Tensor-parallel processes for each worker, each on its own GPU or on the CPU. Unset: 1"""
     sharded: bool | None = None

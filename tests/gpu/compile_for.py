@@ -9,7 +9,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from tests.support.kernels import recur_in_steps
-from worker.kernels.batch import BatchBuffers, Chunk
+from worker.kernels.batch import Chunk
+from worker.kernels.batch_buffers import BatchBuffers
 from worker.kernels.cuda.backend import CudaKernels
 from worker.kernels.operands import Activation, AttentionConfig, Blocks, Linear, Norm
 from worker.weights.matrices import QUANTIZERS

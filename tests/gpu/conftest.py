@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from tests.support.checkpoints import save_tiny
+from tests.support.devices import ON_GPU
+from tests.support.simulated_gpu import SimulatedGpu
 
 collect_ignore_glob = [] if find_spec("triton") else ["test_*.py"]  # it has no build for macOS
 
@@ -20,3 +22,17 @@ def _seed():
 def small(tmp_path_factory):
     """A tiny Llama whose heads suit flash-attn."""
     return save_tiny(tmp_path_factory.mktemp("small"), head_dim=24)
+
+
+@pytest.fixture
+def simulated(monkeypatch):
+    """Put a simulated GPU in the place of `cuda:0`."""
+    if ON_GPU:
+        pytest.skip("there is a real one")
+    gpu = SimulatedGpu(monkeypatch)
+    # The interpreter runs programs one at a time.
+    monkeypatch.setattr("worker.kernels.cuda.fused.TILE_HEADS", 32)
+    monkeypatch.setattr("worker.kernels.cuda.attention.WANTED_PROGRAMS", 2)
+    monkeypatch.setattr("worker.kernels.cuda.backend.PADDED_SIZES", (8, 24))
+    yield gpu
+    gpu.close()

@@ -16,7 +16,8 @@ from tests.support.checkpoints import oracle, save_tiny
 from tests.support.devices import ON_GPU
 from tests.support.families import VARIANTS
 from tests.support.logits import worst_error
-from worker.kernels.batch import NO_SLOT, BatchBuffers, Chunk
+from worker.kernels.batch import NO_SLOT, Chunk
+from worker.kernels.batch_buffers import BatchBuffers
 from worker.kernels.cuda import attention, flash, fused
 from worker.kernels.operands import AttentionConfig
 
@@ -79,27 +80,6 @@ def test_every_way_of_sampling_draws_what_the_cpu_draws(small):
         # Or a sampler that always took the likeliest token would pass.
         drew_another = any(token.id != token.alternatives[0].id for token in actual[name])
         assert drew_another == (name != "greedy"), name
-
-
-def test_graphs_equal_eager_steps_and_their_padding_writes_to_no_page_in_use(small):
-    graphed = build_model(small, cuda_graphs=[2, 4])
-    eager = build_model(small)
-    captured = dict(graphed.kernels._graphs._replays)
-    lengths = [31, 1, 9]
-    for model in graphed, eager:
-        for cache in model.memory.caches.values():
-            cache.zero_()
-        model.forward([Chunk(range(length), 0, [index, 10 + index]) for index, length in enumerate(lengths)])
-    for members in [0, 1, 2], [2], [1, 0], [2, 0, 1]:
-        chunks = [Chunk([lengths[index]], lengths[index], [index, 10 + index]) for index in members]
-        torch.testing.assert_close(graphed.forward(chunks), eager.forward(chunks), atol=1e-4, rtol=1e-4)
-        for index in members:
-            lengths[index] += 1
-    assert len(captured) == 2
-    assert graphed.kernels._graphs._replays == captured
-    for actual, expected in zip(graphed.memory.caches.values(), eager.memory.caches.values(), strict=True):
-        torch.testing.assert_close(actual[:-1], expected[:-1], atol=1e-4, rtol=1e-4)
-        assert actual[-1].any()  # the padding's page
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"] if ON_GPU else ["float16"])

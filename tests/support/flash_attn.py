@@ -2,7 +2,8 @@
 
 import torch
 
-from worker.kernels.batch import BatchBuffers, Chunk
+from worker.kernels.batch import Chunk
+from worker.kernels.batch_buffers import BatchBuffers
 from worker.kernels.operands import AttentionConfig
 from worker.kernels.reference.backend import ReferenceKernels
 

@@ -6,7 +6,8 @@ from functools import partial
 
 import torch
 
-from worker.kernels.batch import NO_SLOT, BatchBuffers, Chunk
+from worker.kernels.batch import NO_SLOT, Chunk
+from worker.kernels.batch_buffers import BatchBuffers
 from worker.kernels.operands import Activation, Convolution, Recurrence, ScanInputs
 from worker.kernels.reference.backend import ReferenceKernels
 

@@ -1,6 +1,7 @@
 """Continuous batching: many sequences run on one model, and join and leave between its steps.
 
 A step is plan, run, record. Drafts are verified by sampling as usual and comparing, so they never change the output.
+On a GPU, a step is planned and launched before the last one's tokens are read, so the device never waits for the host.
 """
 
 import logging
@@ -14,13 +15,14 @@ from torch import Tensor
 
 from common.generation import GenerationRequest, StepReport, Token
 from worker.engine.detokenizer import Vocabulary
+from worker.engine.drafting import run_drafter
 from worker.engine.failures import NO_MEMORY, NOT_FINITE, UNKNOWN_TOKEN, Failure, check_request
 from worker.engine.late_masks import LateMasks
 from worker.engine.outcomes import Outcomes
 from worker.engine.request_state import RequestState
-from worker.engine.sampling.logits_processors import SamplingRow, to_device
+from worker.engine.sampling.logits_processors import to_device
 from worker.engine.sampling.mask_threads import Constraint, MaskThreads
-from worker.engine.sampling.sampler import SampledToken, sample
+from worker.engine.sampling.sampler import PendingSample, SampledToken
 from worker.engine.sampling.thinking import ThoughtCloser
 from worker.engine.sampling.token_mask import NoTokenAllowed, TokenMask
 from worker.engine.sampling.token_rules import RecentRules
@@ -28,7 +30,7 @@ from worker.engine.scheduler import Scheduler, Work
 from worker.engine.sequence import Priority, SequenceState
 from worker.kernels.batch import Chunk
 from worker.models.context import MultimodalInputs
-from worker.models.interface import ChunkFailed, Drafter, DraftRequest, ModelRunner
+from worker.models.interface import ChunkFailed, Drafter, ModelRunner
 
 Outcome = tuple[str, Token | Failure]  # with its sequence's id
 
@@ -84,6 +86,7 @@ class Engine:
         self._mask_threads = MaskThreads()
         self._late = LateMasks(self._mask_threads)
         self._num_steps = 0
+        self._finished_at = 0.0  # of the last step
 
     def __len__(self) -> int:
         return len(self._states)
@@ -143,8 +146,8 @@ class Engine:
     def step(self) -> list[Outcome]:
         """Give a token for each sequence that is past its prompt, and one more for each draft that was accepted.
 
-        A sequence whose grammar's mask is late gets its token from a later step. A GPU is given its next step before
-        these tokens become text, and works on while they are published.
+        A sequence whose grammar's mask is late gets its token from a later step. A GPU works on its next step
+        while these tokens are read, become text and are published.
         """
         self.last_step = None
         self._num_steps += 1
@@ -157,7 +160,7 @@ class Engine:
             else:
                 self._late.wait_for_any()
             self._sample_late()
-            if self.model.runs_ahead and self._states:
+            if self.model.runs_ahead and self._states and not self._pending:
                 self._pending = self._launch_step()
         except torch.OutOfMemoryError:
             self._recover_from_oom()
@@ -201,17 +204,46 @@ class Engine:
         ]
 
     def _finish_step(self, pending: PendingStep) -> None:
-        """Record a forward pass, and sample from its logits: one round, and one more while drafts are accepted."""
+        """Record a forward pass, and sample from its logits."""
         due = self._record_chunks(pending)
+        sampled_ids = self.model.sampled_ids
+        # What comes after drafts depends on how many are accepted, so it cannot be planned ahead.
+        if self.model.runs_ahead and sampled_ids is not None and not self.model.capacity.max_drafts:
+            self._sample_behind_next_step(due, pending.logits, sampled_ids)
+        else:
+            self._sample_and_verify(due, pending)
+        self.scheduler.step_limit += 1  # after running out of memory, steps grow back slowly
+        finished_at = time.perf_counter()
+        self.last_step = pending.report._replace(forward_s=finished_at - max(pending.launched_at, self._finished_at))
+        self._finished_at = finished_at
+
+    def _sample_behind_next_step(self, due: list[DueToken], logits: Tensor, sampled_ids: Tensor) -> None:
+        """Launch the sampling, then the next step with the tokens fed to it on the device, and only then read them."""
+        due, sample = self._start_sampling(self._hold_late(due, logits), logits)
+        if not sample:
+            return
+        sampled_ids[: len(due)] = sample.ids
+        for row, (state, _, _) in enumerate(due):
+            if state.can_plan_past_next_token:
+                state.sequence.append_stand_in(row)
+        try:
+            self._pending = self._launch_step()
+        finally:  # the tokens are good even if the next step has run out of memory
+            for state, _, _ in due:
+                state.sequence.remove_stand_in()
+            self._take_tokens(due, sample)
+        self._mask_threads.start()
+
+    def _sample_and_verify(self, due: list[DueToken], pending: PendingStep) -> None:
+        """Sample one round, and one more for as long as drafts are accepted. Then ask for new drafts."""
         last_rows: dict[RequestState, int] = {}
         while due:
             last_rows |= {token.state: token.row for token in due}
-            due = self._hold_late(due, pending.logits)
-            due = self._sample_round(due, pending.logits)
+            due = self._sample_round(self._hold_late(due, pending.logits), pending.logits)
         if self._drafter:
-            self._draft(self._drafter, pending, last_rows)
-        self.scheduler.step_limit += 1  # after running out of memory, steps grow back slowly
-        self.last_step = pending.report._replace(forward_s=time.perf_counter() - pending.launched_at)
+            going_on = [state for state in last_rows if self._is_running(state) and state.sequence.num_pending == 1]
+            chunks = [(state, chunk) for state, _, chunk in pending.chunks]
+            run_drafter(self._drafter, chunks, {state: last_rows[state] for state in going_on}, self.model.capacity)
 
     def _record_chunks(self, pending: PendingStep) -> list[DueToken]:
         """Tell the scheduler what was computed. Return a token to sample for each sequence that is past its prompt."""
@@ -250,25 +282,11 @@ class Engine:
 
     def _sample_round(self, due: list[DueToken], logits: Tensor) -> list[DueToken]:
         """Sample one token for each sequence. Return the next one of those whose token equalled their draft."""
-        due, rows = self._sampling_rows(due)
-        if not due:
-            return []
-        if len(due) < len(logits):
-            logits = logits[to_device(logits, [token.row for token in due])]
+        due, sample = self._start_sampling(due, logits)
+        return self._take_tokens(due, sample) if sample else []
 
-        next_round = []
-        for (state, row, drafts), sampled in zip(due, sample(logits, rows), strict=True):
-            if sampled is None:
-                self._fail(state, NOT_FINITE)
-                continue
-            goes_on = self._append_token(state, sampled)
-            if goes_on and drafts and drafts[0] == sampled.id:
-                self.scheduler.record(Work(state.sequence, 1))  # the draft's keys and values are in the cache
-                next_round.append(DueToken(state, row + 1, drafts[1:]))
-        return next_round
-
-    def _sampling_rows(self, due: list[DueToken]) -> tuple[list[DueToken], list[SamplingRow]]:
-        """Ask each sequence how to sample. One that allows no token fails, and is left out."""
+    def _start_sampling(self, due: list[DueToken], logits: Tensor) -> tuple[list[DueToken], PendingSample | None]:
+        """Ask each sequence how to sample, and launch that. One that allows no token fails, and is left out."""
         kept = []
         rows = []
         for token in due:
@@ -278,7 +296,23 @@ class Engine:
                 self._fail(token.state, Failure(str(error)))
             else:
                 kept.append(token)
-        return kept, rows
+        if not kept:
+            return [], None
+        if len(kept) < len(logits):
+            logits = logits[to_device(logits, [token.row for token in kept])]
+        return kept, PendingSample(logits, rows)
+
+    def _take_tokens(self, due: list[DueToken], sample: PendingSample) -> list[DueToken]:
+        next_round = []
+        for (state, row, drafts), sampled in zip(due, sample.result(), strict=True):
+            if sampled is None:
+                self._fail(state, NOT_FINITE)
+                continue
+            goes_on = self._append_token(state, sampled)
+            if goes_on and drafts and drafts[0] == sampled.id:
+                self.scheduler.record(Work(state.sequence, 1))  # the draft's keys and values are in the cache
+                next_round.append(DueToken(state, row + 1, drafts[1:]))
+        return next_round
 
     def _append_token(self, state: RequestState, sampled: SampledToken) -> bool:
         """Give a sequence its token, and say whether it goes on from the pages that it has."""
@@ -292,22 +326,6 @@ class Engine:
             self.scheduler.restart(state.sequence)
             return False
         return True
-
-    def _draft(self, drafter: Drafter, pending: PendingStep, last_rows: dict[RequestState, int]) -> None:
-        """Show the drafter what the step has computed. Ask for drafts, unless the next step will be too full."""
-        capacity = self.model.capacity
-        going_on = {state for state in last_rows if self._is_running(state) and state.sequence.num_pending == 1}
-        num_drafts = capacity.max_drafts if len(going_on) < capacity.max_drafting_step else 0
-        requests = {}
-        first_row = 0
-        for state, _, chunk in pending.chunks:
-            # A sequence that has just ended counts too, since the prefix cache keeps its pages.
-            if next_tokens := state.sequence.tokens[chunk.start + 1 : chunk.end + 1]:
-                num_wanted = num_drafts if state in going_on else 0
-                requests[state] = DraftRequest(chunk, first_row, next_tokens, last_rows.get(state, 0), num_wanted)
-            first_row += len(chunk.tokens)
-        for state, drafts in zip(requests, drafter(list(requests.values())), strict=True):
-            state.head_drafts = drafts
 
     def _is_running(self, state: RequestState) -> bool:
         return self._states.get(state.sequence.id) is state

@@ -67,6 +67,11 @@ class RequestState:
         """Whether its last token took it past the length up to which the model's rotary stays the same."""
         return len(self.sequence.tokens) == self._capacity.steady_length + 1
 
+    @property
+    def can_plan_past_next_token(self) -> bool:
+        """Whether it will go on from its pages after its next token, unless that token itself ends it."""
+        return self.num_tokens_left > 1 and len(self.sequence.tokens) != self._capacity.steady_length
+
     def propose_drafts(self) -> list[int]:
         """Return the longer of the drafts from its own text and those from the drafter."""
         if not self._prompt_lookup or self.sequence.is_prefilling:

@@ -28,6 +28,7 @@ class SequenceState:
     resume_points: set[int] = field(default_factory=set)  # lengths at which other sequences are likely to branch off
     last_snapshot: tuple[int, bytes] | None = None  # the length and hash of the last state that it has cached
     num_computed: int = 0  # tokens whose keys and values are in `pages`
+    sampled_row: int | None = None  # while its last token is a stand-in: that token's row among the device's samples
     num_cached: int | None = None  # tokens found in the prefix cache at its first admission
     num_scored: int | None = None  # while its prompt is being scored: the positions whose logits have been seen
     spans: Iterable[range] = ()  # positions that attend both ways, so each must be computed in one step
@@ -49,6 +50,16 @@ class SequenceState:
         """Whether its prompt's logprobs are being computed."""
         return self.num_scored is not None
 
+    def append_stand_in(self, sampled_row: int) -> None:
+        """Hold the place of a token that is still being sampled, so that the next step can be planned."""
+        self.tokens.append(0)
+        self.sampled_row = sampled_row
+
+    def remove_stand_in(self) -> None:
+        if self.sampled_row is not None:
+            self.tokens.pop()
+            self.sampled_row = None
+
     def next_chunk(self, num_tokens: int, drafts: list[int], **fields: Any) -> Chunk:
         """Return the model's input for its next tokens, followed by `drafts`. `fields` are further ones of `Chunk`."""
         start = self.num_computed
@@ -61,6 +72,7 @@ class SequenceState:
             window_pages=self.window_pages,
             state_slot=self.states.get(start, NO_SLOT),
             saved_states=[(length, slot) for length, slot in self.states.items() if length > start],
+            sampled_row=self.sampled_row if num_tokens == self.num_pending else None,
             **fields,
         )
 
@@ -81,7 +93,8 @@ class SequenceState:
 
     def page_hashes(self, page_size: int) -> list[bytes]:
         """Return a hash for each full page. It covers all tokens up to the page's end, as its keys and values do."""
-        for index in range(len(self._hashes), len(self.tokens) // page_size):
+        num_known = len(self.tokens) - (self.sampled_row is not None)
+        for index in range(len(self._hashes), num_known // page_size):
             start = index * page_size
             previous = self._hashes[-1] if self._hashes else b""
             tokens = array("I", self.tokens[start : start + page_size]).tobytes()

@@ -35,6 +35,7 @@ class Kernels(ABC):
     page_size: int  # the positions in a page of the KV cache
     block_rows = 64  # the most rows in one of `Blocks`
     graph_sizes: Sequence[int] = ()  # a step that only decodes is padded to the next of these, which ascend
+    padded_sizes: Sequence[int] = ()  # likewise, the tokens of any other step
 
     def __init__(self, device: torch.device, dtype: torch.dtype, shard: Shard = UNSHARDED) -> None:
         self.device = device
@@ -48,6 +49,13 @@ class Kernels(ABC):
         The function must never wait for the device.
         """
         function()
+
+    def with_sequences(self, operations: Callable[[ForwardBatch], None], batch: ForwardBatch) -> None:
+        """Run operations that depend on how a batch's tokens are divided among sequences, as attention does.
+
+        Everything else in a padded pass is replayed for any batch of as many tokens.
+        """
+        operations(batch)
 
     def product(self, x: Tensor, layer: Linear, width: int) -> Tensor:
         """Apply a layer at once, outside any forward pass, and return its `width` outputs for each row."""

@@ -24,6 +24,7 @@ DecoderFactory = Callable[[Capacity], Decoder]
 COSTLIEST_SAMPLING = SamplingParams(temperature=1.0, top_p=0.9, typical_p=0.9)
 MIN_PREFILL_TOKENS = 64  # below this, it is the number of sequences that should give way
 MIN_CACHE_TOKENS = 2
+LARGE_GPU_BYTES = 40 * 2**30
 UNLIMITED_BYTES = 2**62
 UNLIMITED_PAGES = 2**30
 # The most of the cache's memory that recurrent states and window pages take, beside layers with full attention.
@@ -32,6 +33,14 @@ WINDOW_SHARE = 2 / 3
 SPARE_STATES = 8
 
 log = logging.getLogger(__name__)
+
+
+def default_batch_size(device: torch.device) -> int:
+    """Choose how many sequences run at once. Each takes memory for its logits and for sampling from them."""
+    if device.type != "cuda":
+        return 128
+    _, total_bytes = torch.cuda.mem_get_info(device)
+    return 512 if total_bytes > LARGE_GPU_BYTES else 256
 
 
 def capacity_without_cache(options: Options, page_size: int, context: int) -> Capacity:

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import torch
 
 from common.errors import StartupError
-from worker.kernels.batch import Chunk
 from worker.kernels.choice import choose_kernels, torch_threads
 from worker.kernels.interface import Kernels
 from worker.kernels.shard import UNSHARDED, Shard
 from worker.loading.cache_size import DecoderFactory, capacity_without_cache, fit_decoder
 from worker.loading.options import Options
+from worker.loading.warm_up import warm_up
 from worker.models.cache import CacheCost
 from worker.models.decoder import Decoder
 from worker.models.interface import Capacity
@@ -28,7 +28,7 @@ from worker.weights.lora import Adapter
 from worker.weights.matrices import QUANTIZERS
 from worker.weights.reader import Weights
 
-DEFAULT_GRAPH_SIZES = 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128
+DEFAULT_GRAPH_SIZES = 1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 448, 512
 CACHE_DTYPES: dict[str | None, torch.dtype] = {"fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 FORMATS_WITH_FLOAT_HEAD = "fp8", "mxfp4", "bitsandbytes"
 
@@ -62,7 +62,7 @@ def build_decoder(source: DecoderSource, options: Options, shard: Shard = UNSHAR
         caches += mtp.decoder.caches
     try:
         decoder = fit_decoder(make_decoder, kernels, CacheCost.of(caches), capacity, options)
-        _warm_up(decoder, has_adapters=bool(source.adapters))
+        warm_up(decoder, has_adapters=bool(source.adapters))
     except torch.OutOfMemoryError as error:
         raise StartupError(
             f"the KV cache leaves too little memory on {options.device}: leave out --max-batch-total-tokens, give "
@@ -184,15 +184,3 @@ def _step_limits(source: DecoderSource, options: Options, page_size: int) -> Cap
                 capacity, steady_length=rotary.steady_length, recomputes_when_long=rotary.recomputes_when_long
             )
     return capacity
-
-
-def _warm_up(decoder: Decoder, has_adapters: bool) -> None:
-    """Run a prefill and a decode step of each size, so that no request waits for a compiler or a graph's capture."""
-    decoder.forward([Chunk([0, 0], start=0, pages=[0])])
-    adapter_numbers = [0, 1] if has_adapters else [0]
-    # The largest graph comes first, so that its memory serves the others.
-    for batch_size in reversed(decoder.graph_sizes or [1]):
-        for adapter in adapter_numbers:
-            decoder.forward([Chunk([0], start=0, pages=[0], adapter=adapter)] * batch_size)
-        if isinstance(decoder, DecoderWithMtp):
-            decoder.forward([Chunk([0], start=0, pages=[0], state_rows=[0])] * batch_size)

@@ -23,6 +23,7 @@ from worker.engine.detokenizer import Vocabulary
 from worker.engine.engine import Engine
 from worker.engine.sampling.grammar import Grammars
 from worker.kernels.choice import choose_device, torch_threads
+from worker.loading.cache_size import default_batch_size
 from worker.loading.decoder import DecoderSource, dtype_name, precision_name
 from worker.loading.gpus import claim_gpus
 from worker.loading.options import Options
@@ -115,6 +116,7 @@ def options_of(settings: WorkerSettings) -> Options:
     values.update(
         device=device,
         num_shard=num_shards,
+        max_batch_size=settings.max_batch_size or default_batch_size(device),
         speculate=settings.speculate or 0,
         threads=settings.threads or usable_cores(),
         kernels="reference" if settings.disable_custom_kernels else settings.kernels,

@@ -18,6 +18,7 @@ from worker.kernels.batch import Chunk
 from worker.kernels.interface import Kernels
 from worker.kernels.memory import reserve
 from worker.kernels.operands import Blocks, Linear
+from worker.kernels.transfers import send
 from worker.models.interface import Capacity
 from worker.models.slices import WeightSlice
 from worker.weights.lora import Adapter
@@ -123,7 +124,7 @@ class LoraBatch:
 
         token_blocks += [EMPTY_BLOCK] * (num_blocks - len(token_blocks))
         logit_blocks += [EMPTY_BLOCK] * (num_blocks - len(logit_blocks))
-        self._block_tables[:, :num_blocks] = torch.tensor([token_blocks, logit_blocks])
+        self._block_tables[:, :num_blocks] = send(torch.tensor([token_blocks, logit_blocks]), self._kernels.device)
         return num_blocks
 
     def apply(self, x: Tensor, projection: Linear, lora: StackedLora, num_blocks: int, only_logit_rows: bool) -> Linear:

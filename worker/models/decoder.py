@@ -6,12 +6,15 @@ Start at `Decoder._forward`. Families differ only in their spec and their parame
 from collections.abc import Sequence
 from functools import cache, partial
 
+import torch
 from torch import Tensor
 
-from worker.kernels.batch import BatchBuffers, Chunk, ForwardBatch
+from worker.kernels.batch import Chunk, ForwardBatch
+from worker.kernels.batch_buffers import BatchBuffers
 from worker.kernels.interface import Kernels
 from worker.kernels.memory import reserve
 from worker.kernels.operands import Norm
+from worker.kernels.transfers import send
 from worker.models.forward_pass import DecoderMemory, ForwardPass
 from worker.models.interface import Capacity, Placement
 from worker.models.layers.block import Block
@@ -42,6 +45,10 @@ class Decoder:
         self.placement = Placement("decoder", device, kernels.name, kernels.shard.count)
         self.progress = kernels.progress
         self.graph_sizes = [size for size in kernels.graph_sizes if size <= capacity.max_sequences]
+        # One that has no pages yet is only there to measure memory, and must leave no graphs behind.
+        max_tokens = min(capacity.max_step_tokens, capacity.max_sequences * capacity.max_length)
+        self.padded_sizes = [size for size in kernels.padded_sizes if size <= max_tokens and capacity.num_pages]
+        self.sampled_ids: Tensor | None = reserve((capacity.max_sequences,), torch.int32, device)
         self.memory = DecoderMemory(spec, parameters.caches, parameters.projections, kernels, capacity)
 
         self._blocks = [block for layer in parameters.layers for block in layer.blocks]
@@ -52,13 +59,12 @@ class Decoder:
         self._vocab = VocabSplit(spec.vocab_size, kernels.shard)
         self._logits = reserve((capacity.max_logits, self._vocab.padded_size), kernels.dtype, device)
 
-        has_window_pages = capacity.num_window_pages > 0
+        window_pages = [capacity.num_window_pages] if capacity.num_window_pages else []
+        self._padding = Chunk([0], start=0, pages=[capacity.num_pages], window_pages=window_pages)
         max_pages = capacity.pages_for(capacity.max_length)
         self._batch_buffers = BatchBuffers(
-            capacity.max_step_tokens, capacity.max_sequences, max_pages, device, has_window_pages
+            capacity.max_step_tokens, capacity.max_sequences, max_pages, device, [capacity.num_pages, *window_pages]
         )
-        window_pages = [capacity.num_window_pages] if has_window_pages else []
-        self._padding = Chunk([0], start=0, pages=[capacity.num_pages], window_pages=window_pages)
 
         # The kernels know a recorded pass by its function, so the same options must give the same function.
         self._forward_with = cache(lambda *options: partial(self._forward, *options))
@@ -69,15 +75,18 @@ class Decoder:
         lora_batch = self.memory.lora_batch
         is_sharded = kernels.shard.count > 1
         num_logits = sum(chunk.num_logits for chunk in chunks)
-        if self.graph_sizes and num_logits == len(chunks):
-            chunks = self._pad_for_cuda_graph(chunks)
+        has_input_embeddings = any(chunk.input_embeddings for chunk in chunks)
+        num_padded_tokens = 0
+        if self.graph_sizes and not has_input_embeddings:
+            chunks, num_padded_tokens = self._pad_for_cuda_graphs(chunks, num_logits)
         if is_sharded:
             chunks = self._vocab.with_local_token_ids(chunks)
 
-        self._batch = self._batch_buffers.fill(chunks)
+        self._batch = self._batch_buffers.fill(chunks, num_padded_tokens)
+        if len(self._batch.fed_rows):
+            self._feed_sampled_tokens(self._batch)
         self.memory.positions.fill(self._batch)
         num_lora_blocks = lora_batch.fill(chunks) if lora_batch else 0
-        has_input_embeddings = any(chunk.input_embeddings for chunk in chunks)
         kernels.run(self._forward_with(has_input_embeddings, num_lora_blocks), self._batch)
 
         logits = self._logits[:num_logits]
@@ -111,7 +120,7 @@ class Decoder:
             y = block.branch.forward(run, x)
 
             # After the last mixer the caches are complete, and only the tokens that want logits go on.
-            if block is self._last_mixer:
+            if block is self._last_mixer and not batch.is_padded:
                 if num_logits == 0:
                     return
                 y = run.keep_only_logit_rows(y)
@@ -126,8 +135,25 @@ class Decoder:
                 self.kernels.call(partial(self._insert_embeddings, run.hidden, level))
                 x = run.norm(run.hidden, next_norm, "normed")
 
-        if num_logits:
-            self.kernels.linear(run.keep_only_logit_rows(x), self.parameters.head, self._logits[:num_logits])
+        if self._keeps_all_rows(batch):
+            run.with_sequences(partial(self._select_and_apply_head, x))
+        else:
+            self.kernels.linear(x, self.parameters.head, self._logits[:num_logits])
+
+    def _keeps_all_rows(self, batch: ForwardBatch) -> bool:
+        return batch.is_padded or not self._last_mixer
+
+    def _select_and_apply_head(self, states: Tensor, batch: ForwardBatch) -> None:
+        if num_logits := len(batch.logit_rows):
+            selected = self.memory.rows("selected", self.spec.hidden_size)[:num_logits]
+            self.kernels.select(states, batch.logit_rows, selected)
+            self.kernels.linear(selected, self.parameters.head, self._logits[:num_logits])
+
+    def _feed_sampled_tokens(self, batch: ForwardBatch) -> None:
+        """Put in the tokens that were sampled on the device, and that the host has not read yet."""
+        assert self.sampled_ids is not None
+        ids = self.sampled_ids.index_select(0, batch.sampled_rows)
+        batch.tokens[batch.fed_rows] = self._vocab.share_as_local_ids(ids) if self.kernels.shard.count > 1 else ids
 
     def _embed(self, run: ForwardPass, has_input_embeddings: bool) -> None:
         """Write the tokens' embeddings to `hidden`."""
@@ -153,7 +179,7 @@ class Decoder:
         rows_by_chunk = hidden.split([len(chunk.tokens) for chunk in chunks])
         for chunk, rows in zip(chunks, rows_by_chunk, strict=True):
             for first, embeddings in chunk.input_embeddings:
-                of_level = embeddings.split(self.spec.hidden_size, dim=1)[level].to(hidden.device)
+                of_level = send(embeddings.split(self.spec.hidden_size, dim=1)[level], hidden.device)
                 image_rows = rows[first : first + len(embeddings)]
                 image_rows.copy_(image_rows + of_level if level else of_level)
 
@@ -178,18 +204,19 @@ class Decoder:
             kernels.scale(hidden, block.output_scale, hidden)
         return run.norm(hidden, next_norm, "normed")
 
-    def _pad_for_cuda_graph(self, chunks: Sequence[Chunk]) -> Sequence[Chunk]:
-        """Pad a step that only decodes to the next size that has a CUDA graph."""
-        only_decodes = sum(len(chunk.tokens) for chunk in chunks) == len(chunks)
-        if only_decodes:
-            for size in self.graph_sizes:
-                if size >= len(chunks):
-                    return [*chunks] + [self._padding] * (size - len(chunks))
-        return chunks
+    def _pad_for_cuda_graphs(self, chunks: Sequence[Chunk], num_logits: int) -> tuple[Sequence[Chunk], int]:
+        """Add chunks to a step that only decodes. For any other, return the number of tokens to pad it to, or 0."""
+        num_tokens = sum(len(chunk.tokens) for chunk in chunks)
+        if num_tokens == num_logits == len(chunks) <= self.graph_sizes[-1]:
+            size = next(size for size in self.graph_sizes if size >= num_tokens)
+            return [*chunks] + [self._padding] * (size - num_tokens), 0
+        if any(chunk.adapter for chunk in chunks):  # each number of their blocks would need graphs of its own
+            return chunks, 0
+        return chunks, next((size for size in self.padded_sizes if size >= num_tokens), 0)
 
     def final_states(self) -> Tensor:
-        """Return the last pass's final norm: a row for each row of logits, or for each token if all are kept."""
-        return self.memory.rows("normed", self.spec.hidden_size)
+        """Return the head's input in the last pass, a row for each row of logits."""
+        return self.memory.rows("selected" if self._keeps_all_rows(self._batch) else "normed", self.spec.hidden_size)
 
     def residual(self) -> Tensor:
         """Return the residual stream before the final norm. The last pass must have wanted every token's logits."""

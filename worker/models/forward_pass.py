@@ -1,5 +1,6 @@
 """What the layers of one forward pass share."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -62,6 +63,9 @@ class ForwardPass:
         """Return memory for each row of the pass. Whoever next asks for this name and width gets the same."""
         return self.memory.rows(name, width, rows_per_token, dtype)[: self.num_rows * rows_per_token]
 
+    def with_sequences(self, operations: Callable[[ForwardBatch], None]) -> None:
+        self.kernels.with_sequences(operations, self.batch)
+
     def linear(self, x: Tensor, projection: Projection, name: str) -> Tensor:
         """Apply a projection, and return its result in the buffer `name`."""
         out = self.buffer(name, projection.width)
@@ -90,7 +94,7 @@ class ForwardPass:
             self.kernels.norm(x, norm, x)
 
     def keep_only_logit_rows(self, x: Tensor) -> Tensor:
-        """Go on with just the tokens that want logits, unless the pass already does. Return their rows of `x`."""
+        """Go on with just the tokens that want logits. Return their rows of `x`."""
         if self.num_rows == len(self.batch.logit_rows):
             return x
         self.num_rows = len(self.batch.logit_rows)

@@ -78,6 +78,7 @@ class ModelRunner(Protocol):
     capacity: Capacity
     vocab_size: int
     runs_ahead: bool  # `forward` returns while the device is still at work
+    sampled_ids: Tensor | None  # where the engine may leave tokens for the next step, if it has not read them yet
 
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
         """Run one step, and return `[tokens that want logits, vocabulary]`.

@@ -13,6 +13,7 @@ from torch import Tensor
 from worker.kernels.batch import Chunk
 from worker.kernels.interface import Kernels
 from worker.kernels.operands import Norm
+from worker.kernels.transfers import send
 from worker.models.decoder import Decoder
 from worker.models.forward_pass import ForwardPass
 from worker.models.interface import Capacity, DraftRequest, ModelRunner
@@ -80,17 +81,20 @@ class DecoderWithMtp(Decoder):
     ) -> None:
         super().__init__(spec, parameters, kernels, capacity, keeps_all_states=True)
         self._predictor = _Predictor(mtp, kernels, capacity)
-        self._ran_last: Decoder = self
+        self._last_states = self._all_states
 
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
         if not chunks[0].state_rows:
-            self._ran_last = self
+            self._last_states = self._all_states
             return super().forward(chunks)
         rows = [row for chunk in chunks for row in chunk.state_rows]
-        states = self._ran_last.final_states()[torch.tensor(rows, device=self.kernels.device)]
+        states = self._last_states()[send(torch.tensor(rows), self.kernels.device)]
         self._predictor.memory.rows(PREVIOUS_STATES, self.spec.hidden_size)[: len(rows)] = states
-        self._ran_last = self._predictor
+        self._last_states = self._predictor.final_states
         return self._predictor.forward(chunks)
+
+    def _all_states(self) -> Tensor:
+        return self.memory.rows("normed", self.spec.hidden_size)
 
 
 def propose_drafts(runner: ModelRunner, requests: list[DraftRequest]) -> list[list[int]]:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from worker.kernels.batch import Chunk, ForwardBatch
 from worker.kernels.memory import reserve
+from worker.kernels.transfers import send
 from worker.models.spec.mixers import AttentionSpec, RopeConfig
 from worker.models.spec.model import ModelSpec
 
@@ -46,8 +47,10 @@ class RopeTable:
         positions = batch.positions[:, None]
         if self._config.mrope_axes and any(chunk.mrope_positions is not None for chunk in batch.chunks):
             mrope_positions = torch.cat([_mrope_positions(chunk) for chunk in batch.chunks])
-            positions = mrope_positions[:, self._config.mrope_axes].to(self.cos_sin.device)
+            positions = send(mrope_positions[:, self._config.mrope_axes], self.cos_sin.device)
         frequencies, magnitudes = self._coefficients_for(batch.chunks)
+        if frequencies.dim() == 2:  # a row for each token, which padding is not
+            positions = positions[: len(frequencies)]
         angles = positions * frequencies
         torch.stack([angles.cos() * magnitudes, angles.sin() * magnitudes], dim=1, out=self.cos_sin[: len(angles)])
 
@@ -70,7 +73,7 @@ class RopeTable:
     def _compute_coefficients(self, length: int) -> Tensor:
         """Return the frequencies and magnitudes for a sequence of this length, as `[2, pairs]`."""
         frequencies, magnitude = self._config.frequencies_for(length)
-        return torch.stack([frequencies, torch.full_like(frequencies, magnitude)]).to(self.cos_sin.device)
+        return send(torch.stack([frequencies, torch.full_like(frequencies, magnitude)]), self.cos_sin.device)
 
 
 def rope_order(size: int, rope: RopeConfig | None) -> Tensor:

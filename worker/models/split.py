@@ -126,6 +126,13 @@ class VocabSplit:
             local_chunks.append(chunk._replace(tokens=rows))
         return local_chunks
 
+    def share_as_local_ids(self, ids: Tensor) -> Tensor:
+        """Take token ids that rank 0 has on its device, and return their rows in this shard's embedding."""
+        ids = ids.clone() if self.shard.rank == 0 else torch.zeros_like(ids)
+        self.shard.all_reduce(ids)
+        is_here = (ids >= self.ids.start) & (ids < self.ids.stop)
+        return torch.where(is_here, ids - self.ids.start, self.padded_size - 1)
+
     def gather_logits(self, logits: Tensor) -> Tensor:
         """Put every shard's logits side by side, without their padding. Only rank 0 gets a result that is of use."""
         parts = []

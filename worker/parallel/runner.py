@@ -20,6 +20,7 @@ class TensorParallelRunner:
         self.capacity = decoder.capacity
         self.vocab_size = decoder.vocab_size
         self.runs_ahead = decoder.runs_ahead
+        self.sampled_ids = decoder.sampled_ids
         self.placement = decoder.placement
         self.progress = decoder.progress
         self.decoder = decoder

@@ -16,6 +16,8 @@ from worker.engine.output import Output
 from worker.engine.sampling import sampler
 from worker.engine.sampling.logits_processors import LogitBias, SamplingRow
 
+TIGHT = {"max_batch_total_tokens": 160, "max_batch_size": 4}
+
 
 def traffic():
     rng = random.Random(0)
@@ -37,7 +39,7 @@ def comparable(outputs):
     return {id_: [(*token[:4], token.prompt) for token in tokens] for id_, tokens in outputs.items()}
 
 
-@pytest.mark.parametrize("settings", [{}, {"max_batch_total_tokens": 160, "max_batch_size": 4, "speculate": 3}])
+@pytest.mark.parametrize("settings", [{}, TIGHT, TIGHT | {"speculate": 3}])
 def test_running_ahead_changes_no_output(tiny, settings):
     engine = load_engine(tiny, **settings)
     engine.model.runs_ahead = True
@@ -82,22 +84,22 @@ def test_a_step_that_everyone_has_left_is_forgotten(tiny):
         engine.remove(id_)
 
 
-@pytest.mark.parametrize("runs_ahead", [False, True])
-def test_a_step_that_runs_out_of_memory_is_tried_smaller(tiny, monkeypatch, runs_ahead):
+@pytest.mark.parametrize(("runs_ahead", "speculate"), [(False, 2), (True, 2), (True, 0)])
+def test_a_step_that_runs_out_of_memory_is_tried_smaller(tiny, monkeypatch, runs_ahead, speculate):
     expected = comparable(run_all(load_engine(tiny), traffic()))
-    engine = load_engine(tiny, speculate=2)
+    engine = load_engine(tiny, speculate=speculate)
     engine.model.runs_ahead = runs_ahead
 
     def sample(logits, rows):
         if len(rows) > 5:
             raise torch.OutOfMemoryError
-        return sampler.sample(logits, rows)
+        return sampler.PendingSample(logits, rows)
 
     def fits(chunks):
         has_huge_request = any(402 in chunk.tokens for chunk in chunks)
         return count_tokens(chunks) < 20 and not has_huge_request
 
-    monkeypatch.setattr(engine_module, "sample", sample)
+    monkeypatch.setattr(engine_module, "PendingSample", sample)
     limit_steps(monkeypatch, fits)
     outputs = run_all(engine, {"huge": GenerationRequest([5, 402], 5)} | traffic())
     assert "too little memory" in outputs.pop("huge")[0].message

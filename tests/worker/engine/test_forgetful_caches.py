@@ -55,6 +55,12 @@ def test_under_load_and_preemption(folder, alone, speculate):
     assert (engine.num_accepted_drafts > 0) == (speculate > 0)
 
 
+def test_when_steps_are_launched_before_the_last_tokens_are_read(folder, alone):
+    engine = small_engine(folder)
+    engine.model.runs_ahead = True
+    assert {id_: samples(tokens) for id_, tokens in run_all(engine, REQUESTS).items()} == alone
+
+
 def test_on_another_worker(folder, alone):
     engine = small_engine(folder)
     engine.add("130", REQUESTS["130"], generated=[id_ for id_, _ in alone["130"][:33]])

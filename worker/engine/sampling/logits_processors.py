@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from common.generation import SamplingParams
+from worker.kernels.transfers import send
 
 FLOAT32 = torch.finfo(torch.float32)
 WATERMARK_KEY = 15485863  # that of Kirchenbauer et al., whose detector looks for it
@@ -55,8 +56,7 @@ def column(like: Tensor, values: list[float]) -> Tensor:
 
 def to_device(like: Tensor, values: ArrayLike) -> Tensor:
     """Copy values to the device of `like`, without waiting for the forward pass that is still running there."""
-    # Only CUDA has read the values by the time that the call returns. Elsewhere they might be freed first.
-    return torch.from_numpy(np.asarray(values)).to(like.device, non_blocking=like.is_cuda)
+    return send(torch.from_numpy(np.asarray(values)), like.device)
 
 
 def _add_watermark(logits: Tensor, rows: Sequence[SamplingRow]) -> None:

@@ -26,6 +26,7 @@ from worker.engine.sampling.filters import (
     top_candidates,
 )
 from worker.engine.sampling.logits_processors import SamplingRow, process_logits, to_device
+from worker.kernels.transfers import HostCopy
 
 MIN_TEMPERATURE = 1e-5  # anything colder is greedy
 # A draw is multiplied by a sum of weights, and that must fit in 63 bits.
@@ -46,11 +47,28 @@ class SampledToken(NamedTuple):
     alternatives: list[tuple[int, float]]
 
 
+class PendingSample:
+    """A token from each row of logits, which a GPU may still be sampling. Making it may change the logits."""
+
+    def __init__(self, logits: Tensor, rows: Sequence[SamplingRow]) -> None:
+        self._rows = rows
+        self._table = choose(logits, rows)
+        self._copy = HostCopy(self._table)
+
+    @property
+    def ids(self) -> Tensor:
+        """The tokens, on the device."""
+        return self._table[:, IDS, 0]
+
+    def result(self) -> list[SampledToken | None]:
+        """Wait for the tokens. A row whose logits are not finite gets None."""
+        lines = zip(self._copy.tolist(), self._rows, strict=True)
+        tokens = [_read_line(line, row.num_alternatives) for line, row in lines]
+        return [None if math.isnan(token.logprob) else token for token in tokens]
+
+
 def sample(logits: Tensor, rows: Sequence[SamplingRow]) -> list[SampledToken | None]:
-    """Sample a token from each row, or give None for a row whose logits are not finite. May change `logits`."""
-    lines = choose(logits, rows).tolist()
-    tokens = [_read_line(line, row.num_alternatives) for line, row in zip(lines, rows, strict=True)]
-    return [None if math.isnan(token.logprob) else token for token in tokens]
+    return PendingSample(logits, rows).result()
 
 
 def choose(logits: Tensor, rows: Sequence[SamplingRow]) -> Tensor:

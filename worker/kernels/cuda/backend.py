@@ -29,6 +29,9 @@ from worker.weights.bnb import FourBit
 from worker.weights.fp8 import Fp8
 from worker.weights.quantized import Quantized
 
+# Past the last, a step takes the GPU longer than it takes Python to launch.
+PADDED_SIZES = 8, 16, 32, 48, 64, 96, 128, 192, *range(256, 512, 64), *range(512, 1024, 128), *range(1024, 2049, 256)
+
 
 class CudaKernels(ReferenceKernels):
     name = "cuda"
@@ -46,6 +49,7 @@ class CudaKernels(ReferenceKernels):
         self.page_size = flash.PAGE_SIZE if use_flash else attention.PAGE_SIZE
         self.cache_dtype = cache_dtype or dtype
         self.graph_sizes = graph_sizes
+        self.padded_sizes = PADDED_SIZES if graph_sizes and device.type == "cuda" else ()
         self._graphs = CudaGraphs(graph_sizes, device)
         self._use_flash = use_flash
         if shard.count > 1:  # NCCL does not shut down while a graph holds one of its all-reduces
@@ -62,6 +66,9 @@ class CudaKernels(ReferenceKernels):
         if self.device.type == "cuda":  # Triton launches on the calling thread's current device
             torch.cuda.set_device(self.device)
         self._graphs.run(forward, batch)
+
+    def with_sequences(self, operations: Callable[[ForwardBatch], None], batch: ForwardBatch) -> None:
+        self._graphs.between_pieces(operations, batch)
 
     def norm(self, x: Tensor, norm: Norm, out: Tensor, *, add: bool = False) -> None:
         fused.add_and_norm(x, None, norm, out, add)

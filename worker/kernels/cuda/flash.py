@@ -8,7 +8,8 @@ from torch import Tensor
 
 from common.errors import first_line
 from common.system.extras import install_command
-from worker.kernels.batch import BatchBuffers, Chunk, ForwardBatch
+from worker.kernels.batch import Chunk, ForwardBatch
+from worker.kernels.batch_buffers import BatchBuffers
 from worker.kernels.operands import AttentionConfig
 
 PAGE_SIZE = 256  # the least that it takes
@@ -84,7 +85,8 @@ def suits(heads: AttentionConfig, batch: ForwardBatch) -> bool:
 def attend(qkv: Tensor, heads: AttentionConfig, batch: ForwardBatch, cache: Tensor, out: Tensor) -> None:
     from flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 
-    queries = qkv.unflatten(1, (-1, heads.size))[:, : heads.num_query_heads]
+    num_tokens = sum(len(chunk.tokens) for chunk in batch.chunks)  # without any padding
+    queries = qkv.unflatten(1, (-1, heads.size))[:num_tokens, : heads.num_query_heads]
     keys, values = cache.unbind(2)
     options = {
         "block_table": batch.page_table,
@@ -94,7 +96,7 @@ def attend(qkv: Tensor, heads: AttentionConfig, batch: ForwardBatch, cache: Tens
         "softcap": heads.softcap,
         "alibi_slopes": heads.slopes,
     }
-    if batch.num_decodes == len(qkv):  # this call takes no length from the host, so a CUDA graph can hold it
+    if batch.num_decodes == num_tokens:  # this call takes no length from the host, so a CUDA graph can hold it
         attended = flash_attn_with_kvcache(queries[:, None], keys, values, cache_seqlens=batch.lengths, **options)
     else:
         attended = flash_attn_varlen_func(
@@ -107,4 +109,4 @@ def attend(qkv: Tensor, heads: AttentionConfig, batch: ForwardBatch, cache: Tens
             max_seqlen_k=batch.max_key_length,
             **options,
         )
-    out.copy_(attended.flatten(1))
+    out[:num_tokens].copy_(attended.flatten(1))

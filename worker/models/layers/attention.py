@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from worker.kernels.batch import ForwardBatch
 from worker.kernels.operands import Activation, Norm
 from worker.models.cache import CacheKind, LayerCache
 from worker.models.forward_pass import ForwardPass
@@ -64,17 +65,20 @@ class Attention:
         if spec.query_scaling:
             kernels.gate(parts[0], positions.query_scales[spec.query_scaling][: len(x)], Activation.NONE, parts[0])
 
-        batch = run.batch.windowed if spec.heads.window else run.batch
-        if spec.is_always_causal:
-            batch = batch.causal
         cache = run.memory.caches[self._cache]
         cos_sin = positions.rope[spec.rope].cos_sin[: len(x)] if spec.rope else None
         attended = run.buffer("attended", self._widths[0])
-        kernels.rotate_and_cache(qkv, self._heads, cos_sin, batch, cache)
-        kernels.attend(qkv, self._heads, batch, cache, attended)
+        kernels.rotate_and_cache(qkv, self._heads, cos_sin, self._view(run.batch), cache)
+        run.with_sequences(lambda batch: kernels.attend(qkv, self._heads, self._view(batch), cache, attended))
         if spec.has_output_gate:
             kernels.gate(attended, gates, Activation.SIGMOID, attended)
         return attended
+
+    def _view(self, batch: ForwardBatch) -> ForwardBatch:
+        """Return a batch with the page table and the mask of this layer."""
+        if self._spec.heads.window:
+            batch = batch.windowed
+        return batch.causal if self._spec.is_always_causal else batch
 
 
 def _qkv_pieces(spec: AttentionSpec, loader: WeightLoader, rows: list[Tensor], gate_rows: Tensor) -> list[WeightSlice]:

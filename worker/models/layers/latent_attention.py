@@ -87,7 +87,7 @@ class LatentAttention:
         latents = run.buffer("attended latents", heads.num_query_heads * spec.latent_size)
         attended = run.buffer("attended", heads.num_query_heads * spec.value_size)
         kernels.rotate_and_cache(qkv, heads, cos_sin, run.batch, cache)
-        kernels.attend(qkv, heads, run.batch, cache, latents)
+        run.with_sequences(lambda batch: kernels.attend(qkv, heads, batch, cache, latents))
         kernels.linear_by_head(latents, self._expand_values, attended)
         return attended
 

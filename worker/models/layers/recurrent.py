@@ -31,7 +31,8 @@ class CausalConv:
 
     def forward(self, run: ForwardPass, x: Tensor) -> Tensor:
         out = run.buffer("convolved", x.shape[1])
-        run.kernels.convolve(x, self._convolution, run.batch, run.memory.caches[self._cache], out)
+        states = run.memory.caches[self._cache]
+        run.with_sequences(lambda batch: run.kernels.convolve(x, self._convolution, batch, states, out))
         return out
 
 
@@ -66,7 +67,8 @@ class LinearAttention:
 
     def _scan(self, run: ForwardPass, inputs: ScanInputs) -> Tensor:
         out = run.buffer("attended", len(self._value_rows))
-        run.kernels.scan(inputs, self._recurrence, run.batch, run.memory.caches[self._cache], out)
+        states = run.memory.caches[self._cache]
+        run.with_sequences(lambda batch: run.kernels.scan(inputs, self._recurrence, batch, states, out))
         return out
 
 

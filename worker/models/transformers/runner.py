@@ -29,6 +29,7 @@ class TransformersRunner:
     """Batches a step's decodes, padded on the left, and gives each prefill chunk a forward pass of its own."""
 
     runs_ahead = False
+    sampled_ids: Tensor | None = None
 
     def __init__(self, calls: CausalLMCaller, capacity: Capacity) -> None:
         self.capacity = capacity

@@ -41,7 +41,7 @@ gpu-check:
 	@$(ENGINE_PYTHON) -c 'import importlib.util as u, sys; u.find_spec("pytest") or sys.exit("pytest is missing: run make install, or give PYTHON=...")'
 	@$(ENGINE_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU. Without one, make test runs these tests under an interpreter")'
 	$(ENGINE_PYTHON) -m pytest --confcutdir tests/gpu tests/gpu $(ARGS)
-	$(ENGINE_PYTHON) -m benchmarks.gpu benchmarks/shapes/qwen3-0.6b.json benchmarks/shapes/llama-3.1-8b.json
+	$(ENGINE_PYTHON) -m benchmarks.against_transformers benchmarks/shapes/llama-3.1-8b.json -b 64
 
 check: install
 	$(BIN)/ruff check .

@@ -31,7 +31,7 @@ def test_the_gpu_check_needs_none_of_the_server_s_dependencies(tiny):
         return subprocess.check_output(command, text=True, env=variables)
 
     assert "1 passed" in run("pytest", "--confcutdir", "tests/gpu", "tests/gpu", "-k", "tokens_are_those")
-    assert "Ours ÷ theirs" in run("benchmarks.gpu", tiny / "config.json")
+    assert "ratio" in run("benchmarks.against_transformers", tiny / "config.json", "--pairs", 1)
 
 
 def test_a_mac_runs_on_the_cpu_kernels_by_default(tiny, monkeypatch):

@@ -36,12 +36,10 @@ chaos: install
 
 # Installs and downloads nothing: it needs only torch, Triton, transformers, numba and pytest.
 # It uses .venv if there is one, unless PYTHON is given.
-gpu-check: ENGINE_PYTHON = HF_HUB_OFFLINE=1 $(or $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON))
+gpu-check: ENGINE_PYTHON = $(or $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON))
 gpu-check:
 	@$(ENGINE_PYTHON) -c 'import importlib.util as u, sys; u.find_spec("pytest") or sys.exit("pytest is missing: run make install, or give PYTHON=...")'
-	@$(ENGINE_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU. Without one, make test runs these tests under an interpreter")'
-	$(ENGINE_PYTHON) -m pytest --confcutdir tests/gpu tests/gpu $(ARGS)
-	$(ENGINE_PYTHON) -m benchmarks.against_transformers benchmarks/shapes/llama-3.1-8b.json -b 64
+	$(ENGINE_PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 check: install
 	$(BIN)/ruff check .

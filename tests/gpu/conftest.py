@@ -30,9 +30,5 @@ def simulated(monkeypatch):
     if ON_GPU:
         pytest.skip("there is a real one")
     gpu = SimulatedGpu(monkeypatch)
-    # The interpreter runs programs one at a time.
-    monkeypatch.setattr("worker.kernels.cuda.fused.TILE_HEADS", 32)
-    monkeypatch.setattr("worker.kernels.cuda.attention.WANTED_PROGRAMS", 2)
-    monkeypatch.setattr("worker.kernels.cuda.backend.PADDED_SIZES", (8, 24))
     yield gpu
     gpu.close()

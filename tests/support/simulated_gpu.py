@@ -143,6 +143,10 @@ class SimulatedGpu:
             self.launch(lambda: run(kernel, *args, **options) if self.computes else None)
 
         monkeypatch.setattr(InterpretedFunction, "run", run_on_device)
+        # The interpreter runs programs one at a time, so there must be few.
+        monkeypatch.setattr("worker.kernels.cuda.fused.TILE_HEADS", 32)
+        monkeypatch.setattr("worker.kernels.cuda.attention.WANTED_PROGRAMS", 2)
+        monkeypatch.setattr("worker.kernels.cuda.backend.PADDED_SIZES", (8, 24))
 
 
 class DeviceTensor(torch.Tensor):

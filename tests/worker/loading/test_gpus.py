@@ -1,6 +1,8 @@
+import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,10 +11,10 @@ from common.errors import StartupError
 from tests.support.engines import load_engine
 from worker.loading.gpus import claim_gpus
 
+# As a `sitecustomize`, this reaches every process that the check starts.
 ENGINE_ONLY = """
-import runpy, sys
+import sys
 sys.modules |= dict.fromkeys("pydantic fastapi redis msgspec llguidance psutil tabulate uvloop".split())
-runpy.run_module(sys.argv.pop(1), run_name="__main__")
 """
 
 
@@ -24,14 +26,21 @@ def test_workers_take_different_gpus(tmp_path, monkeypatch):
     assert claim_gpus(tmp_path / "locks", 1) == "cuda:3"
 
 
-def test_the_gpu_check_needs_none_of_the_server_s_dependencies(tiny):
-    def run(*arguments):
-        command = [sys.executable, "-c", ENGINE_ONLY, *map(str, arguments)]
-        variables = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "HF_HUB_OFFLINE": "1"}
-        return subprocess.check_output(command, text=True, env=variables)
+def test_the_gpu_check_needs_none_of_the_server_s_dependencies(tiny, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(ENGINE_ONLY)
+    (tmp_path / "llama-3.1-8b.json").write_bytes((tiny / "config.json").read_bytes())
+    command = [sys.executable, "-m", "benchmarks.gpu_check", "--device=cpu", "--max-batch-size=2"]
+    command += [f"--shapes={tmp_path}", f"--output={tmp_path}", "--tests=tokens_are_those", "--cases", "small", "dense"]
+    path = os.pathsep.join([str(tmp_path), str(Path.cwd())])
+    variables = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONPATH": path}
+    done = subprocess.run(command, text=True, env=variables, capture_output=True, check=False)
 
-    assert "1 passed" in run("pytest", "--confcutdir", "tests/gpu", "tests/gpu", "-k", "tokens_are_those")
-    assert "ratio" in run("benchmarks.against_transformers", tiny / "config.json", "--pairs", 1)
+    # The first case has no config here, and costs the others nothing.
+    assert (done.returncode, done.stderr.splitlines()[-1]) == (1, "The case small failed")
+    assert "tests-0.log: 1 passed" in done.stdout
+    figures = [json.loads(line) for line in (tmp_path / "figures.jsonl").read_text().splitlines()]
+    steps = "prefill", "decode", "decode with top-p", "decode beside a prompt", "decode by transformers"
+    assert {figure["step"] for figure in figures if figure["tokens_per_s"] > 0} == set(steps)
 
 
 def test_a_mac_runs_on_the_cpu_kernels_by_default(tiny, monkeypatch):

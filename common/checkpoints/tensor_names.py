@@ -4,7 +4,7 @@ import re
 
 # torch.compile, DDP, FSDP and activation checkpointing each add a level to the names of what they wrap.
 WRAPPERS = "_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"
-BACKBONES = re.compile(r"^((model|language_model|text_model|transformer|gpt_neox)\.)+")
+BACKBONES = re.compile(r"^((model|language_model|text_model|transformer|gpt_neox|backbone)\.)+")
 EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|word_embeddings|tok_embeddings|embeddings|embed_in|shared)\.weight")
 HEAD = "lm_head.weight"
 PEFT_PREFIX = "base_model.model."

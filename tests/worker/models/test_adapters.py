@@ -67,6 +67,15 @@ def test_different_adapters_and_the_base_share_a_step(tmp_path, variant):
     assert worst_in_a_mixed_batch(in_shards(source_of(base)._replace(adapters=adapters), 3), references) < 2e-4
 
 
+def test_an_adapter_may_name_nemotron_h_s_backbone_as_transformers_does(tmp_path):
+    base = save_tiny(tmp_path / "base", **VARIANTS["nemotron_h"])
+    reference = save_adapter(base, tmp_path / "a", target_modules=["in_proj", "q_proj", "up_proj"])
+    served = load_engine(base, lora_adapters=f"a={tmp_path}/a")
+    for engine, adapter in (served, "a"), (load_engine(tmp_path / "a"), None):
+        request = GenerationRequest(IDS[:30], 4, ignore_eos=True, adapter=adapter)
+        assert_as_transformers(run_all(engine, {"a": request})["a"], reference, IDS[:30])
+
+
 def test_on_a_quantized_base_and_on_the_cuda_kernels(tmp_path, monkeypatch):
     monkeypatch.setattr(pytest.importorskip("worker.kernels.cuda.attention"), "WANTED_PROGRAMS", 2)
     base = save_tiny(tmp_path / "base", **WIDE | {"hidden_size": 64, "intermediate_size": 64}, num_hidden_layers=1)

@@ -104,6 +104,7 @@ VARIANTS = {
     "minimax_m2": {"head_dim": 12, "rotary_dim": 6, "num_local_experts": 9, "num_experts_per_tok": 3},
     "llama4_text": LLAMA_4 | {"rope_parameters": LLAMA3},
     "llama4_text-unnormed": LLAMA_4 | {"use_qk_norm": False, "interleave_moe_layer_step": 1},
+    "llama4_text-dense": LLAMA_4 | {"moe_layers": [], "num_local_experts": 0, "num_experts_per_tok": 0},
     "gemma4_text": GEMMA_4
     | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "final_logit_softcapping": 3.0},
     "gemma4_text-per-layer": GEMMA_4

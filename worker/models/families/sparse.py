@@ -90,7 +90,7 @@ def qwen3_vl_moe(config: Any) -> ModelSpec:
 
 def llama4(config: Any) -> ModelSpec:
     rope = rotaries(config, interleaved=True)[0]
-    refuse(config.num_experts_per_tok != 1, "inputs weighted for each of several experts")
+    refuse(config.moe_layers and config.num_experts_per_tok != 1, "inputs weighted for each of several experts")
     # Its norm comes after RoPE, which is the same as before it unless RoPE changes a head's length.
     refuse(config.use_qk_norm and rope.frequencies_for(1).magnitude != 1, "a norm after a RoPE that scales")
     scaling = QueryScaling(config.attn_scale, config.floor_scale, offset=1) if config.attn_temperature_tuning else None

@@ -132,7 +132,7 @@ class Calibration:
 
     def _make_decoder(self, layers: list[Layer]) -> Decoder:
         """Make a decoder that has only these layers, and takes one whole text in a step."""
-        spec = replace(self._spec, vocab_size=1, logit_softcap=None)
+        spec = replace(self._spec, vocab_size=1, logit_softcap=None, num_deepstack_layers=0)
         max_length = max(len(ids) for ids in self._texts)
         page_size = self._kernels.page_size
         capacity = Capacity(

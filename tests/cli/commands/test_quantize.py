@@ -18,6 +18,7 @@ from tests.support.families import VARIANTS
 from tests.support.logits import worst_error
 from tests.support.quantizers import WIDE, oracle_with, read_gptq
 from tests.support.shards import in_shards
+from tests.support.vision import save_seeing
 from worker.loading.sources import open_model
 from worker.quantizing.gptq import GptqConfig, round_matrix
 
@@ -73,6 +74,12 @@ def test_other_families_from_a_file(tmp_path, variant):
     out = quantize(
         base, tmp_path / "out", "--bits", 8, "--groupsize", 16, "--act-order", "--calibration", tmp_path / "text"
     )
+    assert 1e-3 < worst_error(load_engine(out).model, oracle(base), [*range(186)]) < 0.5
+
+
+def test_a_model_whose_layers_take_further_image_embeddings(tmp_path):
+    base = save_seeing(tmp_path / "base", "qwen3_vl")
+    out = quantize(base, tmp_path / "out", "--bits", 8, "--groupsize", 16)
     assert 1e-3 < worst_error(load_engine(out).model, oracle(base), [*range(186)]) < 0.5
 
 

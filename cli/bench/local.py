@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, PreTrainedConfig
 
 from cli.bench.limits import Roofline
 from cli.bench.report import Plot, check_outputs, print_table, write_outputs
@@ -13,6 +13,7 @@ from cli.bench.steps import COLUMNS, Trial, bare_engine, measure
 from cli.flags import read_settings
 from common.checkpoints.checkpoint import Checkpoint
 from common.checkpoints.context_length import context_length
+from common.checkpoints.pretrained import translated_config
 from common.checkpoints.reading import reading
 from common.errors import StartupError
 from common.generation import GenerationRequest, SamplingParams
@@ -21,6 +22,7 @@ from common.system.resources import settle_memory, usable_cores
 from worker.engine.engine import Engine
 from worker.loading.decoder import DecoderSource, build_decoder, precision_name
 from worker.loading.engine import load, options_of
+from worker.loading.vision import is_wrapper
 from worker.models.decoder import Decoder
 from worker.models.families import describe
 from worker.models.spec.model import NotOnDecoder
@@ -125,9 +127,10 @@ def _load_random(path: Path, settings: WorkerSettings) -> tuple[Engine, str]:
     if not path.exists():
         raise StartupError(f"--random-weights {path} does not exist: give a model's config.json")
     with reading(str(path)):
-        config = AutoConfig.from_pretrained(path, trust_remote_code=False)
+        stored, _ = PreTrainedConfig.get_config_dict(path)
+        config = translated_config(stored) or AutoConfig.from_pretrained(path, trust_remote_code=False)
     try:
-        spec = describe(config)
+        spec = describe(config.text_config if is_wrapper(config) else config)
     except NotOnDecoder as obstacle:
         raise StartupError(f"--random-weights needs our decoder, which lacks {obstacle}") from obstacle
     options = options_of(settings)

@@ -37,15 +37,23 @@ def _read_config(checkpoint: Checkpoint) -> Any:
     stored = checkpoint.settings("config.json")
     model_type = stored.get("model_type")
     with reading(f"the config.json of {checkpoint.model_id}"):
-        if model_type in OLD_FALCONS:
-            return _old_falcon_config(stored)
-        if model_type in SAME_ARCHITECTURES:
-            return AutoConfig.for_model(**stored | {"model_type": SAME_ARCHITECTURES[model_type]})
+        if config := translated_config(stored):
+            return config
         runs_remote_code = checkpoint.trust_remote_code and needs_remote_code(checkpoint)
         if model_type in CONFIG_MAPPING or runs_remote_code:
             return AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=runs_remote_code)
     advice = "read its code, and add --trust-remote-code" if "auto_map" in stored else "upgrade transformers"
     raise StartupError(f"transformers does not know the model type {model_type} of {checkpoint.model_id}: {advice}")
+
+
+def translated_config(stored: dict[str, Any]) -> Any:
+    """Build the config of a model type that transformers knows under another name. For any other, return None."""
+    model_type = stored.get("model_type")
+    if model_type in OLD_FALCONS:
+        return _old_falcon_config(stored)
+    if model_type in SAME_ARCHITECTURES:
+        return AutoConfig.for_model(**stored | {"model_type": SAME_ARCHITECTURES[model_type]})
+    return None
 
 
 def _old_falcon_config(stored: dict[str, Any]) -> Any:

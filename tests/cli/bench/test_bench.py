@@ -9,8 +9,11 @@ from cli.bench.client import Client
 from cli.bench.workloads import WORKLOADS
 from cli.main import parse
 from common.errors import StartupError
+from tests.support.checkpoints import edit_json, save_tiny
 from tests.support.cluster import free_port
 from tests.support.commands import TOKENMILL
+from tests.support.families import VARIANTS
+from tests.support.vision import save_seeing
 
 
 @pytest.fixture
@@ -35,6 +38,16 @@ def test_the_engine_with_random_weights(tiny, tmp_path):
     for row, size in zip(json.loads((tmp_path / "o").read_text())["results"], (1, 3), strict=True):
         assert row["prefill_tokens_per_s"] == pytest.approx(size * 250 / row["prefill_ms"]["p50"] * 1000)
         assert 0 < row["decode_step_ms"]["p50"] <= row["decode_step_ms"]["p99"]
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4", "kimi_k2"])
+def test_random_weights_in_the_shape_of_a_published_config(bench, tmp_path, family):
+    if family == "kimi_k2":
+        edit_json(save_tiny(tmp_path, **VARIANTS["deepseek_v3"]) / "config.json", model_type=family)
+    else:
+        save_seeing(tmp_path, family)
+    report = bench("engine", "--random-weights", tmp_path / "config.json", "-b", 2, "-s", 9, "-d", 2, "-r", 1)
+    assert [row["batch_size"] for row in report["results"]] == [2]
 
 
 def test_the_engine_refuses_what_does_not_fit(bench, tiny):

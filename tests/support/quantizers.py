@@ -86,12 +86,10 @@ def by_compressed_tensors(base, out, activations=None, **scheme):
     return _with_tokenizer(base, out), weights
 
 
-def by_bitsandbytes(base, out, **options):
+def by_bitsandbytes(base, out, auto=AutoModelForCausalLM, **options):
     from bitsandbytes import functional
 
-    model = AutoModelForCausalLM.from_pretrained(
-        base, quantization_config=BitsAndBytesConfig(**options), device_map="cpu"
-    )
+    model = auto.from_pretrained(base, quantization_config=BitsAndBytesConfig(**options), device_map="cpu")
     model.save_pretrained(out)
     weights = {}
     for name, module in model.named_modules():

@@ -10,6 +10,7 @@ from worker.loading.options import Options
 from worker.models.families import describe
 from worker.models.families.parts import refuse
 from worker.models.spec.model import ModelSpec
+from worker.weights.dequantized import DequantizedTower
 from worker.weights.reader import Weights, missing_tensor
 
 EMBEDDING = "embed_tokens.weight"
@@ -82,12 +83,14 @@ def load_vision_tower(config: Any, weights: Weights, options: Options) -> Any:
     dtype = choose_dtype(config, device, requested_dtype)
 
     config = copy.deepcopy(config)
-    vars(config).pop("quantization_config", None)  # quantizers leave a tower as floats
+    for part in config, config.text_config:
+        vars(part).pop("quantization_config", None)
     config.text_config.update({"num_hidden_layers": 0, "vocab_size": 1, "pad_token_id": None})
     if hasattr(config, "audio_config"):
         config.audio_config = None
     is_wanted = partial(_is_in_tower, _text_prefix(weights))
-    return load_module(AutoModelForImageTextToText, config, weights, device, dtype, is_wanted=is_wanted)
+    tower_weights = DequantizedTower(weights, is_wanted)
+    return load_module(AutoModelForImageTextToText, config, tower_weights, device, dtype, is_wanted=is_wanted)
 
 
 def _is_in_tower(text_prefix: str, name: str) -> bool:

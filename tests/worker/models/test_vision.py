@@ -1,18 +1,24 @@
 """From a prompt with images, through the API's tokens and the tower, to transformers' logprobs."""
 
+import shutil
+
 import pytest
+import torch
+from transformers import AutoModelForImageTextToText
 
 from api.errors import ContextExceeded
 from api.prompts.served_model import ServedModel
 from common.checkpoints.checkpoint import Checkpoint
+from common.errors import StartupError
 from common.generation import GenerationRequest
 from common.images.families import VISION
 from common.settings import ApiSettings
 from tests.support.bare import run_all
-from tests.support.checkpoints import edit_json, oracle
+from tests.support.checkpoints import edit_json, edit_tensors, oracle
 from tests.support.devices import DEVICE
 from tests.support.engines import load_all
 from tests.support.logits import assert_as_transformers
+from tests.support.quantizers import by_bitsandbytes, oracle_with
 from tests.support.vision import drawing, file_of, picture_words, save_seeing, their_inputs
 from worker.engine.cache.manager import TURN_OPENING_TOKENS
 
@@ -81,6 +87,34 @@ def test_without_an_image_processor_a_model_is_served_as_text(tmp_path):
     assert engine.model.placement.runner == "decoder"
     tokens = run_all(engine, {"a": GenerationRequest([5, 6, 7], 4, ignore_eos=True)})["a"]
     assert_as_transformers(tokens, oracle(tmp_path), [5, 6, 7])
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_tower_that_bitsandbytes_has_quantized(tmp_path, bits):
+    base = save_seeing(tmp_path / "base", "qwen3_vl")
+    options = {f"load_in_{bits}bit": True}
+    out, weights = by_bitsandbytes(
+        base, shutil.copytree(base, tmp_path / "out"), AutoModelForImageTextToText, **options
+    )
+    assert any("visual" in name for name in weights)
+    rounded = shutil.copytree(base, tmp_path / "rounded")
+    oracle_with(base, weights).save_pretrained(rounded)
+
+    ids, images = ServedModel.load(Checkpoint.find(str(base)), ApiSettings()).encode_raw(PROMPTS[0], FILES)
+    request = GenerationRequest(ids, 1, images=images)
+    actual, expected = (load_all(folder).encode_images(request).embeddings for folder in (out, rounded))
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+
+
+def test_a_tower_in_gptq_s_format_is_refused_as_such(tmp_path):
+    def quantize_a_layer(tensors):
+        del tensors["model.visual.merger.linear_fc1.weight"]
+        tensors["model.visual.merger.linear_fc1.qweight"] = torch.zeros(12, 96, dtype=torch.int32)
+
+    edit_tensors(save_seeing(tmp_path, "qwen3_vl"), quantize_a_layer)
+    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "gptq", "bits": 4, "group_size": 32})
+    with pytest.raises(StartupError, match=r"vision tower's model\.visual\.merger\.linear_fc1 is packed as gptq"):
+        load_all(tmp_path)
 
 
 def test_text_that_does_not_fit_the_decoder(tmp_path):

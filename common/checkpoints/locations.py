@@ -33,6 +33,7 @@ DESCRIPTIONS = [
     "adapter_config.json",
     "quantize_config.json",
     "quant_config.json",
+    "hf_quant_config.json",
     *(f"{name}.index.json" for name in USUAL_WEIGHTS),
 ]
 GGUF_ON_HUB = re.compile(r"(?P<repository>[^/]+/[^/]+)/(?P<file>.+\.gguf)")

@@ -125,7 +125,7 @@ def _choose_quantization(source: DecoderSource, options: Options) -> str | None:
 
 def _names_format(quantize: str, format_name: str) -> bool:
     """Tell whether a value of --quantize stands for a checkpoint's format."""
-    if format_name == "compressed-tensors" and quantize == "fp8":
+    if {format_name, quantize} == {"compressed-tensors", "fp8"}:  # the first is a container, which may hold the second
         return True
     return quantize.startswith(format_name)
 

@@ -9,11 +9,12 @@ from worker.weights.reader import Weights, check_shape
 ENDINGS = {
     ".weight": "",
     ".bias": "_bias",
+    ".weight_scale": "_scale",
     ".weight_scale_inv": "_scale_inv",
     ".weight_blocks": "_blocks",
     ".weight_scales": "_scales",
 }
-TRANSPOSABLE = ".weight", ".weight_scale_inv"
+TRANSPOSABLE = ".weight", ".weight_scale", ".weight_scale_inv"
 
 
 def has_stack(weights: Weights, stack: str) -> bool:
@@ -43,4 +44,6 @@ class StackedExpert(Weights):
         stack = self._weights.read_any(stored_name)
         check_shape(stored_name, stack.shape, (self._num_experts, *stack.shape[1:]))
         tensor = stack[self._expert]
+        if name.endswith(".weight_scale") and 1 in tensor.shape:  # one for each output, as a row or as a column
+            return tensor.reshape(-1, 1)
         return tensor.T if self._transposed and name.endswith(TRANSPOSABLE) else tensor

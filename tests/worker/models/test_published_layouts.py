@@ -17,6 +17,8 @@ from tests.support.shards import in_shards
 from worker.weights.formats.detection import detect_format
 
 IDS = torch.randint(400, (186,), generator=torch.Generator().manual_seed(0)).tolist()
+FP8_BY_ROW = {"quant_method": "compressed-tensors", "format": "float-quantized"}
+FP8_BY_ROW |= {"config_groups": {"all": {"targets": ["Linear"], "weights": {"type": "float", "strategy": "channel"}}}}
 
 
 def check(folder, reference, bound=1e-4, **settings):
@@ -54,6 +56,22 @@ def to_fp8_blocks(weight, size=16):
     spread = scales.repeat_interleave(size, -1).repeat_interleave(size, -2)[..., :height, :width]
     codes = (weight / spread).to(torch.float8_e4m3fn)
     return codes, scales, codes.float() * spread
+
+
+def round_to_fp8(folder, pattern, scale_dims):
+    """Round the weights whose names match, and leave them as floats. Return their codes and scales by name."""
+    rounded = {}
+
+    def round_weights(tensors):
+        for name in [name for name in tensors if re.search(pattern, name)]:
+            scales = tensors[name].abs().amax(dim=scale_dims, keepdim=len(scale_dims) == 1) / 448
+            codes = (tensors[name] / scales).to(torch.float8_e4m3fn)
+            tensors[name] = codes.float() * scales
+            rounded.update({name: codes, f"{name}_scale": scales})
+
+    edit_tensors(folder, round_weights)
+    assert rounded
+    return rounded
 
 
 @pytest.mark.parametrize("num_experts", [3, 16], ids=["sliced", "spread"])
@@ -105,6 +123,44 @@ def test_fp8_in_blocks(tmp_path, variant):
     edit_json(tmp_path / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [16, 16]})
     check(tmp_path, reference)
     check_in_two_shards(tmp_path, reference, bound=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("variant", "pattern", "scale_dim"),
+    [("granitemoehybrid", r"put_linear\.weight", -1), ("llama4_text", r"experts\.\w+_proj$", -2)],
+    ids=["plain", "transposed"],
+)
+def test_fp8_by_row_in_a_stack_of_experts(tmp_path, variant, pattern, scale_dim):
+    rounded = round_to_fp8(save_tiny(tmp_path, **VARIANTS[variant]), pattern, scale_dims=(scale_dim,))
+    for name in rounded:
+        if name.endswith("down_proj_scale"):  # FBGEMM stores these scales as a column, though the weight is transposed
+            rounded[name] = rounded[name].mT.contiguous()
+    reference = oracle(tmp_path)
+    edit_tensors(tmp_path, lambda tensors: tensors.update(rounded))
+    edit_json(tmp_path / "config.json", quantization_config=FP8_BY_ROW)
+    for tgi_flag in None, "fp8", "compressed-tensors":
+        check(tmp_path, reference, quantize=tgi_flag)
+    check_in_two_shards(tmp_path, reference, bound=1e-4)
+
+
+@pytest.mark.parametrize("in_own_file", [False, True])
+def test_modelopt_s_fp8_is_read_and_its_nvfp4_is_named(tmp_path, in_own_file):
+    def declare(algorithm):
+        config = {"quant_algo": algorithm, "kv_cache_quant_algo": "FP8"}
+        if in_own_file:
+            (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": config}))
+        else:
+            edit_json(tmp_path / "config.json", quantization_config=config | {"quant_method": "modelopt"})
+
+    rounded = round_to_fp8(save_tiny(tmp_path, **VARIANTS["nemotron_h-experts"]), r"_proj\.weight", scale_dims=(0, 1))
+    unused = ["backbone.layers.0.mixer.in_proj.input_scale", "backbone.layers.2.mixer.k_proj.k_scale"]
+    reference = oracle(tmp_path)
+    edit_tensors(tmp_path, lambda tensors: tensors.update(rounded | {name: torch.tensor(2.0) for name in unused}))
+    declare("FP8")
+    check(tmp_path, reference)
+    declare("NVFP4")
+    with pytest.raises(StartupError, match="ModelOpt NVFP4 checkpoints are not supported"):
+        load_engine(tmp_path)
 
 
 @pytest.mark.parametrize(("variant", "transposed"), [("qwen3_5_moe_text", False), ("qwen3_moe", True)])
@@ -159,14 +215,18 @@ def test_kimi_k2_is_deepseek_v3_and_needs_no_remote_code(tmp_path):
         check(tmp_path, reference, trust_remote_code=trusted)
 
 
-def test_kimi_k2_5_is_served_as_text(tmp_path):
+def test_kimi_k2_5_is_served_as_text_and_its_text_config_names_the_quantization(tmp_path):
     def wrap(tensors):
+        tensors.update(rounded)
         for name in list(tensors):
             tensors[f"language_model.{name}"] = tensors.pop(name)
         tensors["vision_tower.patch_embed.proj.weight"] = torch.ones(4)
 
-    reference = oracle(save_tiny(tmp_path, **VARIANTS["deepseek_v3"]))
-    text_config = json.loads((tmp_path / "config.json").read_text()) | {"model_type": "kimi_k2"}
+    save_tiny(tmp_path, **VARIANTS["deepseek_v3"])
+    rounded = round_to_fp8(tmp_path, r"experts\.\d", scale_dims=(-1,))
+    reference = oracle(tmp_path)
+    text_config = json.loads((tmp_path / "config.json").read_text())
+    text_config |= {"model_type": "kimi_k2", "quantization_config": FP8_BY_ROW}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "kimi_k25", "text_config": text_config}))
     edit_tensors(tmp_path, wrap)
     check(tmp_path, reference)

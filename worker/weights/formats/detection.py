@@ -15,6 +15,7 @@ Json = dict[str, Any]
 ADVICE = "use its GPTQ or AWQ version, or make one with `tokenmill quantize`"
 # The packings of compressed-tensors that we read.
 COMPRESSIONS = "pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense"
+MODELOPT_ALGORITHMS = "FP8", "FP8_PER_CHANNEL_PER_TOKEN"  # those that we read
 
 
 class _Declaration(NamedTuple):
@@ -43,6 +44,8 @@ def detect_format(
         return _gptq_or_awq(weights, declared, bits, group_size)
     if method in ("compressed-tensors", "fp8", "fbgemm_fp8"):
         return Scaled.from_config(declared.config)
+    if method == "modelopt":
+        return Scaled("fp8", block_sizes=())
     if method == "mxfp4":
         return Mxfp4()
     if method == "bitsandbytes" or "load_in_4bit" in declared.config or "load_in_8bit" in declared.config:
@@ -55,16 +58,20 @@ def detect_format(
 def _read_declaration(weights: Weights, read_json: Callable[[str], Json]) -> _Declaration:
     """Find the quantization config, wherever the tool that wrote the checkpoint keeps it."""
     model_config = read_json("config.json")
-    autoawq_config = read_json("quant_config.json")
+    text_config = model_config.get("text_config") or {}
     config = (
         model_config.get("quantization_config")
+        or text_config.get("quantization_config")
         or model_config.get("compression_config")
         or read_json("quantize_config.json")
-        or autoawq_config
+        or read_json("quant_config.json")  # AutoAWQ's
+        or read_json("hf_quant_config.json").get("quantization", {})  # ModelOpt's
     )
     tensor_endings = {name.rpartition(".")[2] for name in weights}
     if config.get("quant_method"):
         method = config["quant_method"]
+    elif config.get("quant_algo"):
+        method = "modelopt"
     elif "w_bit" in config:
         method = "awq"
     elif "qweight" in tensor_endings:
@@ -90,6 +97,8 @@ def _unsupported_variant(declared: _Declaration) -> str | None:
         return f"AWQ-{config['version']}"
     if method == "compressed-tensors" and packing not in COMPRESSIONS:
         return packing
+    if method == "modelopt" and config.get("quant_algo") not in MODELOPT_ALGORITHMS:
+        return f"ModelOpt {config.get('quant_algo')}"
     if config.get("transform_config"):
         return "rotated"
     return None

@@ -29,11 +29,12 @@ class Scaled:
     def from_config(cls, config: dict[str, Any]) -> "Scaled":
         config_groups = config.get("config_groups") or {}
         block_sizes = list(config.get("weight_block_size") or ())
-        for group in config_groups.values():
-            scheme = group.get("weights") or {}
+        schemes = [group.get("weights") or {} for group in config_groups.values()]
+        for scheme in schemes:
             _check_type(scheme)
             block_sizes += scheme.get("block_structure") or [scheme.get("group_size") or 0]
-        name = "compressed-tensors" if config_groups else "fp8"
+        has_only_floats = all(scheme.get("type") == "float" for scheme in schemes)
+        name = "fp8" if has_only_floats else "compressed-tensors"
         return cls(name, tuple(size for size in block_sizes if size > 0))
 
     def read(self, weights: Weights, name: str, num_outputs: int, num_inputs: int) -> Quantized | Fp8 | Tensor | None:

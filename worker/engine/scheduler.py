@@ -15,6 +15,7 @@ from worker.engine.sequence import Priority, SequenceState
 from worker.models.interface import Capacity
 
 UNLIMITED = 2**31
+MIN_WINDOW_PAGES = 2  # that a new sequence is counted for, however short it is
 _PRIORITY = attrgetter("priority")
 
 
@@ -143,6 +144,8 @@ class Scheduler:
         if priority is Priority.BACKGROUND and num_background < len(ahead):
             # Beside interactive work, more would only crawl here. They are left to other workers.
             num_sequences = min(num_sequences, capacity.max_background_tokens - num_background)
+        if self.cache.windows and not self.cache.windows.has_room(ahead, spare=len(ahead) + MIN_WINDOW_PAGES):
+            num_sequences = 0
 
         pages_held = len({page for sequence in ahead for page in sequence.pages})
         pages_owed = sum(capacity.pages_for(len(sequence.tokens)) for sequence in ahead if not sequence.pages)

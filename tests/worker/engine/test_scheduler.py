@@ -229,6 +229,17 @@ def test_background_work_makes_way_for_interactive():
     assert simulation.step() == [(urgent, 20)]
 
 
+def test_a_worker_whose_window_pages_are_taken_asks_for_no_more_work():
+    simulation = Simulation(window=8, num_window_pages=16)
+    simulation.add(range(12), 9)
+    simulation.step()
+    assert simulation.scheduler.budget(Priority.INTERACTIVE).sequences == 7
+    simulation.add(range(50, 62), 9)
+    simulation.step()
+    assert len(simulation.scheduler.running) == 2
+    assert simulation.scheduler.budget(Priority.INTERACTIVE).sequences == 0
+
+
 def test_background_tokens_are_capped_only_beside_interactive_ones():
     simulation = Simulation()
     bulk = simulation.add(range(60), 5, Priority.BACKGROUND)

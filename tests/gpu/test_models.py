@@ -12,7 +12,7 @@ from cli.bench.steps import bare_engine
 from common.generation import GenerationRequest, SamplingParams
 from tests.support import flash_attn
 from tests.support.bare import build_model, run_all
-from tests.support.checkpoints import oracle, save_tiny
+from tests.support.checkpoints import edit_tensors, oracle, save_tiny
 from tests.support.devices import ON_GPU
 from tests.support.families import VARIANTS
 from tests.support.logits import worst_error
@@ -37,6 +37,20 @@ def test_logits(tmp_path, variant):
     if ON_GPU:
         assert worst_error(model, oracle(tmp_path), torch.randint(400, (186,)).tolist()) < 2e-4
     check_logits(model, tmp_path, 2e-4)
+
+
+@pytest.mark.parametrize("kernels", ["cuda", "reference"])
+def test_a_router_tells_apart_what_16_bits_cannot(tmp_path, kernels):
+    def make_experts_nearly_tie(tensors):
+        router = tensors["model.layers.0.block_sparse_moe.gate.weight"]
+        router.copy_(router[0].half() * (1 + torch.tensor([[1], [2], [0]]) * 2**-15))
+
+    save_tiny(tmp_path, **VARIANTS["mixtral"], num_hidden_layers=1, num_experts_per_tok=1)
+    edit_tensors(tmp_path, make_experts_nearly_tie)
+    ids = [*range(5, 13)]
+    model = build_model(tmp_path, kernels=kernels, dtype="float16")
+    logits = model.forward([Chunk(ids, 0, [0], num_logits=len(ids), window_pages=[0])]).float().cpu()
+    torch.testing.assert_close(logits, oracle(tmp_path)(torch.tensor([ids])).logits[0], atol=0.02, rtol=0)
 
 
 def test_the_tokens_are_those_of_transformers(small):

@@ -49,6 +49,10 @@ class Kernels(ABC):
         """
         function()
 
+    def dtype_of(self, layer: Linear) -> torch.dtype:
+        """Return the type in which a layer computes, which its `out` must have."""
+        return torch.float32 if layer.in_float32 else self.dtype
+
     def product(self, x: Tensor, layer: Linear, width: int) -> Tensor:
         """Apply a layer at once, outside any forward pass, and return its `width` outputs for each row."""
         out = x.new_empty(len(x), width)

@@ -64,7 +64,7 @@ class ForwardPass:
 
     def linear(self, x: Tensor, projection: Projection, name: str) -> Tensor:
         """Apply a projection, and return its result in the buffer `name`."""
-        out = self.buffer(name, projection.width)
+        out = self.buffer(name, projection.width, dtype=self.kernels.dtype_of(projection.linear))
         self.kernels.linear(x, self.with_lora(x, projection), out)
         return out
 

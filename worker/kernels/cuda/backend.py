@@ -108,7 +108,9 @@ def _multiply_and_add_bias(x: Tensor, layer: Linear, blocks: Blocks | None, out:
     """Use cuBLAS for a plain float layer, and Triton for a quantized or stacked one."""
     if blocks or not isinstance(layer.weight, Tensor):
         matmul.multiply(x, layer.weight, layer.bias, blocks, out)
-    elif layer.bias is None:
+        return
+    x = x.to(layer.weight.dtype)
+    if layer.bias is None:
         torch.mm(x, layer.weight.T, out=out)
     else:
         torch.addmm(layer.bias, x, layer.weight.T, out=out)

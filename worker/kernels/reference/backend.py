@@ -40,13 +40,13 @@ class ReferenceKernels(Kernels):
         bias = self._prepare_bias(layer)
         if isinstance(layer.weight, FourBit):
             return replace(layer, weight=layer.weight.to(self.device), bias=bias)
-        weight = as_floats(layer.weight).to(self.device, self.dtype, copy=True).contiguous()
+        weight = as_floats(layer.weight).to(self.device, self.dtype_of(layer), copy=True).contiguous()
         return replace(layer, weight=weight, bias=bias)
 
     def _prepare_bias(self, layer: Linear) -> Tensor | None:
         if layer.bias is None:
             return None
-        return layer.bias.to(self.device, self.dtype, copy=True)
+        return layer.bias.to(self.device, self.dtype_of(layer), copy=True)
 
     def page_shape(self, heads: AttentionConfig) -> tuple[int, ...]:
         return self.page_size, heads.num_cached_parts, heads.num_kv_heads, heads.size
@@ -104,7 +104,7 @@ class ReferenceKernels(Kernels):
         recurrent.scan(x, recurrence, batch, states, out)
 
     def route(self, logits: Tensor, routing: Routing, experts: Tensor, weights: Tensor) -> None:
-        chosen_experts, chosen_weights = moe.route(logits.float(), routing)
+        chosen_experts, chosen_weights = moe.route(logits, routing)
         experts.copy_(chosen_experts)
         weights.copy_(chosen_weights)
 

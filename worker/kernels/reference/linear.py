@@ -46,7 +46,7 @@ def write(result: Tensor, out: Tensor, add: bool) -> None:
 def _multiply(x: Tensor, weight: Tensor | FourBit, outputs: slice) -> Tensor:
     if isinstance(weight, FourBit):
         return weight.rows(outputs).multiply(x)
-    return x @ weight[outputs].T
+    return x.to(weight.dtype) @ weight[outputs].T
 
 
 def _activate(y: Tensor, layer: Linear) -> Tensor:

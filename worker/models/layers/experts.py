@@ -30,7 +30,8 @@ class RoutedExperts:
         self._spec = spec
         names = loader.spec.names.moe
         router = replicated(names.router, spec.num_experts, loader.spec.hidden_size)
-        self._router = loader.projection(router, Bias.ROUTER, is_exact=True)
+        # With hundreds of experts, the best scores often lie closer together than 16 bits can tell.
+        self._router = loader.projection(router, Bias.ROUTER, is_exact=True, in_float32=True)
         if spec.routed_scale != 1:
             scales = torch.full((spec.num_experts,), float(spec.routed_scale), device=loader.kernels.device)
         bias = loader.tensor(names.router_bias, spec.num_experts) if names.router_bias else None

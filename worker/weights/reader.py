@@ -1,19 +1,17 @@
 """Named tensors from safetensors files."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from common.checkpoints.tensor_names import unwrapped
-from common.errors import StartupError, first_line, is_out_of_memory
+from common.errors import StartupError
 from worker.weights.matrices import Matrix, TensorSlice
+from worker.weights.safetensors_file import FLOATS_BY_NAME, StoredTensor, list_tensors
 
-FLOATS_BY_NAME = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}  # safetensors' names, and GGUF's
 FLOAT_DTYPES = tuple(FLOATS_BY_NAME.values())
 
 
@@ -27,25 +25,15 @@ class Format(Protocol):
         """Read a layer's weight, or return None if it was left as floats."""
 
 
-class _Location(NamedTuple):
-    file: Path
-    name: str
-    dtype: str
-
-    def read(self) -> Tensor:
-        with _opened(self.file) as tensors:
-            return cast(Tensor, tensors.get_tensor(self.name))
-
-
 class Weights:
     """A checkpoint's tensors, read one at a time."""
 
     format: Format | None = None
 
     def __init__(self, files: Sequence[Path]) -> None:
-        self._locations: dict[str, _Location] = {}
+        self._locations: dict[str, StoredTensor] = {}
         for file in files:
-            for name, location in _list_tensors(file).items():
+            for name, location in list_tensors(file).items():
                 self._add(unwrapped(name), location)
 
     def __contains__(self, name: str) -> bool:
@@ -81,10 +69,7 @@ class Weights:
         return stored
 
     def read_any(self, name: str) -> Tensor:
-        """Read a tensor of any dtype and shape.
-
-        Its file is mapped for it alone. So only what is touched takes memory, and only while the tensor lives.
-        """
+        """Read a tensor of any dtype and shape."""
         location = self._locate(name)
         if location is None:
             raise missing_tensor(name)
@@ -103,7 +88,7 @@ class Weights:
         """Compare two tensors in full."""
         return name == other or _are_equal(self.read_any(name), self.read_any(other))
 
-    def _add(self, name: str, location: _Location) -> None:
+    def _add(self, name: str, location: StoredTensor) -> None:
         first = self._locations.setdefault(name, location)
         if first != location and not _are_equal(first.read(), location.read()):
             raise StartupError(
@@ -111,7 +96,7 @@ class Weights:
                 "of one tensor: remove one"
             )
 
-    def _locate(self, name: str) -> _Location | None:
+    def _locate(self, name: str) -> StoredTensor | None:
         return self._locations.get(self.stored_name(name))
 
     def _float_matrix(
@@ -135,27 +120,7 @@ def check_shape(name: str, stored: Sequence[int], wanted: Sequence[int]) -> None
         )
 
 
-def _list_tensors(file: Path) -> dict[str, _Location]:
-    with _opened(file) as tensors:
-        names = tensors.keys()
-        stored = {name: _Location(file, name, tensors.get_slice(name).get_dtype()) for name in names}
-        metadata = tensors.metadata() or {}
-    # A tensor that was stored once for several names has the others in the metadata.
-    aliases = {alias: stored[name] for alias, name in metadata.items() if name in stored}
-    return aliases | stored
-
-
 def _are_equal(first: Tensor, second: Tensor) -> bool:
     are_floats = first.dtype in FLOAT_DTYPES and second.dtype in FLOAT_DTYPES
     is_comparable = are_floats or first.dtype == second.dtype
     return is_comparable and torch.equal(first, second)
-
-
-@contextmanager
-def _opened(file: Path) -> Iterator[Any]:
-    try:
-        with safe_open(file, "pt") as tensors:
-            yield tensors
-    except (SafetensorError, OSError) as error:
-        advice = "free some memory" if is_out_of_memory(error) else "download it again"
-        raise StartupError(f"{file} cannot be read ({first_line(error)}): {advice}") from error

@@ -51,6 +51,28 @@ def test_names_from_inside_torch_s_wrappers(tmp_path, activation):
     assert_served_as(tmp_path, reference)
 
 
+def test_tensors_of_any_type_and_shape_are_read_with_one_parse_of_the_header(tmp_path, monkeypatch):
+    dtypes = torch.bfloat16, torch.float64, torch.float8_e4m3fn, torch.uint8, torch.int32, torch.int64, torch.bool
+    shapes = (), (0, 2), (3,), (3, 1, 5)
+    tensors = {f"{dtype} {shape}": (9 * torch.rand(shape)).to(dtype) for dtype in dtypes for shape in shapes}
+    save_file(tensors, tmp_path / "model.safetensors")
+    weights = Weights([tmp_path / "model.safetensors"])
+    monkeypatch.delattr("worker.weights.safetensors_file.safe_open")
+    for name, tensor in tensors.items():
+        weights.read_any(name).zero_()  # which must not reach the file
+        read = weights.read_any(name)
+        assert (read.dtype, read.shape, read.tolist()) == (tensor.dtype, tensor.shape, tensor.tolist())
+
+
+def test_a_file_that_is_cut_short_while_loading(tmp_path):
+    file = tmp_path / "model.safetensors"
+    save_file({"norm.weight": torch.ones(30)}, file)
+    weights = Weights([file])
+    file.write_bytes(file.read_bytes()[:-1])
+    with pytest.raises(StartupError, match=r"model\.safetensors cannot be read .*download it again"):
+        weights.read_any("norm.weight")
+
+
 def test_two_versions_of_a_tensor_are_refused(tmp_path):
     files = [tmp_path / f"{name}.safetensors" for name in "abc"]
     save_file({"norm.weight": torch.ones(3)}, files[0])

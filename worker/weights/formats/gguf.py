@@ -12,7 +12,8 @@ from torch import Tensor
 from common.checkpoints.gguf import parts_of
 from worker.weights.matrices import Matrix
 from worker.weights.quantized import Quantized, to_unsigned
-from worker.weights.reader import FLOATS_BY_NAME, Weights, check_shape, missing_tensor
+from worker.weights.reader import Weights, check_shape, missing_tensor
+from worker.weights.safetensors_file import FLOATS_BY_NAME
 from worker.weights.rounding import Scheme, quantize
 
 BLOCK_SIZE = 32  # weights in a block of Q8_0 or Q4_0

@@ -131,7 +131,8 @@ def _read_tokenizer(checkpoint: Checkpoint, config: Any) -> Any:
 def _scale_rotary(config: Any, scaling: str, factor: float) -> None:
     """Apply --rope-scaling and --rope-factor to a config, in place."""
     parameters = getattr(config, "rope_parameters", None)
-    if not parameters or getattr(config, "alibi", False):
+    has_no_positions = getattr(config, "position_embedding_type", "rope") in (None, "nope")  # as most Granite 4 models
+    if not parameters or has_no_positions or getattr(config, "alibi", False):
         raise StartupError(f"a {config.model_type} model has no rotary to scale: leave out --rope-scaling and -factor")
     parameters = parameters.get("full_attention", parameters)  # the layers with a window see no further than before
     rope_type = parameters["rope_type"]

@@ -11,7 +11,7 @@ from common.settings import ApiSettings
 from tests.support.bare import run_all
 from tests.support.checkpoints import edit_json, oracle, save_tiny
 from tests.support.engines import load_engine
-from tests.support.families import LLAMA3
+from tests.support.families import LLAMA3, VARIANTS
 from tests.support.logits import assert_as_transformers
 
 LONGROPE = {
@@ -60,7 +60,12 @@ def test_yarn_stretches_the_context_of_both_the_api_and_the_worker(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("shape", "why"), [({"family": "gpt2"}, "no rotary"), ({"rope_parameters": LLAMA3}, "its own")]
+    ("shape", "why"),
+    [
+        ({"family": "gpt2"}, "no rotary"),
+        (VARIANTS["granitemoehybrid"] | {"position_embedding_type": "nope"}, "no rotary"),
+        ({"rope_parameters": LLAMA3}, "its own"),
+    ],
 )
 def test_the_flags_are_refused_where_they_would_do_harm(tmp_path, shape, why):
     with pytest.raises(StartupError, match=why):

@@ -13,8 +13,8 @@ from common.checkpoints.gguf import parts_of
 from worker.weights.matrices import Matrix
 from worker.weights.quantized import Quantized, to_unsigned
 from worker.weights.reader import Weights, check_shape, missing_tensor
-from worker.weights.safetensors_file import FLOATS_BY_NAME
 from worker.weights.rounding import Scheme, quantize
+from worker.weights.safetensors_file import FLOATS_BY_NAME
 
 BLOCK_SIZE = 32  # weights in a block of Q8_0 or Q4_0
 SCALE_BYTES = 2  # such a block starts with its scale, a float16

@@ -12,6 +12,7 @@ from transformers import AutoConfig
 
 from benchmarks.against_transformers import random_engine
 from common.generation import GenerationRequest
+from common.system.resources import settle_memory
 
 BATCH_SIZES = 1, 64, 256, 512
 PROMPT_TOKENS = 1000
@@ -28,6 +29,7 @@ SHAPE = {
 def step_time_s(batch_size):
     options = {"kernels": "reference", "max_batch_prefill_tokens": 4096, "max_batch_total_tokens": 2048 * batch_size}
     engine = random_engine(AutoConfig.for_model("llama", **SHAPE), torch.device("cpu"), batch_size, **options)
+    torch.set_num_threads(1)  # or this thread would spin while others compute
     engine.model.runs_ahead = True
     engine.model.kernels.run = lambda forward, batch: None
     for index in range(batch_size):
@@ -35,6 +37,7 @@ def step_time_s(batch_size):
     while any(sequence.is_prefilling for sequence in engine.scheduler.waiting + engine.scheduler.running):
         engine.step()
 
+    settle_memory()
     times_s = []
     for _ in range(NUM_STEPS):
         began = time.thread_time()

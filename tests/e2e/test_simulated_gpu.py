@@ -38,7 +38,7 @@ def texts_from(cluster, adapter, prepare=None, **settings):
     api = cluster.api()
     with ThreadPoolExecutor() as threads:
         replies = list(threads.map(lambda body: api.http.post("/v1/completions", json=body).json(), BODIES))
-    assert all("choices" in reply for reply in replies), (replies, worker.log)
+    assert [reply.get("error") for reply in replies] == [None] * len(BODIES), worker.log
     (status,) = api.workers()
     return status["kernels"], [reply["choices"][0]["text"] for reply in replies]
 

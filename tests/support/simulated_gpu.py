@@ -12,6 +12,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import torch
+from torch.nn import functional
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -20,6 +21,7 @@ DEVICE = torch.device("cuda", 0)
 INDEXING = aten.index.Tensor, aten.index_put_.default, aten.index_put.default
 # The host must learn a value, or the shape of the result depends on one.
 WAITING = "_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "bincount", "repeat_interleave"
+RESIZING_FACTORIES = aten.arange.default, aten.arange.start, aten.arange.start_step  # a `DeviceTensor` cannot grow
 ALLOCATING = "empty_like", "new_empty", "_unsafe_view"
 CUDA, META = 1, 14  # in c10::DeviceType
 NOT_ARRIVED = 0x7F  # each byte of a copy to the host, until it is waited for
@@ -98,6 +100,9 @@ class SimulatedGpu:
             inner = torch.empty(size, dtype=dtype) if stride is None else torch.empty_strided(size, stride, dtype=dtype)
             return DeviceTensor(inner)
 
+        def make(function, *args, device=None, pin_memory=None, **options):
+            return DeviceTensor(self.launch(lambda: function(*args, **options)))
+
         def pin(tensor):
             self._pinned.add(tensor.untyped_storage().data_ptr())
             return tensor
@@ -112,6 +117,11 @@ class SimulatedGpu:
         torch._C._set_only_lift_cpu_tensors(True)  # `torch.tensor` then copies to the device where we can see it
         self._library.impl("empty.memory_format", allocate, "CUDA")
         self._library.impl("empty_strided", allocate, "CUDA")
+        for function in RESIZING_FACTORIES:
+            self._library.impl(function, functools.partial(make, function), "CUDA")
+        monkeypatch.setattr(
+            functional, "scaled_dot_product_attention", _with_inner(functional.scaled_dot_product_attention)
+        )
         monkeypatch.setattr(torch, "empty", pinning(torch.empty))
         monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: pin(tensor.clone()))
         in_cuda = {
@@ -130,6 +140,8 @@ class SimulatedGpu:
         for name, replacement in in_cuda.items():
             monkeypatch.setattr(torch.cuda, name, replacement)
         monkeypatch.setattr(torch.accelerator, "set_device_index", _nothing)
+        # A parameter cannot become a `DeviceTensor` in place.
+        monkeypatch.setattr(torch.__future__, "_overwrite_module_params_on_conversion", True)
 
     def _patch_triton(self, monkeypatch):
         from triton.runtime.interpreter import InterpretedFunction
@@ -241,6 +253,20 @@ def _check_devices(gpu, function, args, options):
             raise RuntimeError(f"Expected all tensors to be on the same device, but {function} found cuda:0 and cpu")
         gpu.note("to device")
         gpu.wait()
+
+
+def _with_inner(function):
+    """Wrap a function that would look for a real CUDA kernel before it gets to `__torch_dispatch__`."""
+
+    def wrapped(first, *args, **options):
+        if not isinstance(first, DeviceTensor):
+            return function(first, *args, **options)
+        gpu = SimulatedGpu.current
+        _check_devices(gpu, function, (first, *args), options)
+        args, options = tree_map(_inner, ((first, *args), options))
+        return DeviceTensor(gpu.launch(lambda: function(*args, **options)))
+
+    return wrapped
 
 
 def _inner(value):

@@ -1,8 +1,9 @@
 """Incremental detokenization: turns a sequence's tokens into text as they come."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache, cached_property
 
 from tokenizers import Tokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -20,8 +21,14 @@ class Vocabulary:
     start_ids: tuple[int, ...] = ()  # what an encoder-decoder's output follows, in place of the prompt
 
     def decode(self, ids: Sequence[int]) -> str:
+        if len(ids) == 1:  # which every step asks for twice for each sequence
+            return self._text_alone(ids[0])
         text: str = self.tokenizer.decode(ids, skip_special_tokens=False)
         return text
+
+    @cached_property
+    def _text_alone(self) -> Callable[[int], str]:
+        return cache(lambda token_id: self.tokenizer.decode([token_id], skip_special_tokens=False))
 
     def partial_bytes(self, token_id: int) -> bytes:
         """Return the bytes of a token that is not whole characters, or none for any other token."""

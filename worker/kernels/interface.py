@@ -49,10 +49,15 @@ class Kernels(ABC):
         """
         function()
 
+    def run_once(self, operations: Callable[[], None]) -> None:
+        """Run some operations at once, outside any forward pass."""
+        operations()
+
     def product(self, x: Tensor, layer: Linear, width: int) -> Tensor:
         """Apply a layer at once, outside any forward pass, and return its `width` outputs for each row."""
+        x = x.contiguous()
         out = x.new_empty(len(x), width)
-        self.linear(x.contiguous(), layer, out)
+        self.run_once(partial(self.linear, x, layer, out))
         return out
 
     def all_reduce(self, x: Tensor) -> None:

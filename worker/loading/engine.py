@@ -93,7 +93,8 @@ def load(checkpoint: Checkpoint, settings: WorkerSettings) -> LoadedEngine:
         runner.capacity.max_length,
     )
 
-    share_prefixes = settings.prefix_caching and runner.placement.runner == "decoder"
+    has_paged_cache = runner.placement.kernels != "torch"
+    share_prefixes = settings.prefix_caching and has_paged_cache
     engine = Engine(
         runner, files.vocabulary, share_prefixes=share_prefixes, adapters=files.adapters, draft_heads=draft_heads
     )
@@ -185,8 +186,8 @@ def _load_on_transformers(files: _ModelFiles, settings: WorkerSettings, options:
     weights = open_model(files.checkpoint, settings, read_quantized=False)
     calls = load_calls(files.config, weights, options, files.vocabulary.start_ids, files.has_remote_code)
     vision_module = calls.module.model if files.config.model_type in VISION else None
-    runner = build_runner(calls, files.context, options)
-    return _LoadedModel(runner, dtype_name(calls.module.dtype), vision_module)
+    precision = dtype_name(calls.module.dtype)
+    return _LoadedModel(build_runner(calls, files.context, options), precision, vision_module)
 
 
 def _load_draft_heads(runner: ModelRunner, checkpoint: Checkpoint | None, num_drafts: int) -> DraftHeads | None:

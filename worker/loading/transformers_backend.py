@@ -12,10 +12,12 @@ from common.errors import StartupError, first_line
 from common.images.decoding import VISION
 from worker.loading.cache_size import capacity_without_cache, free_bytes, with_cache
 from worker.loading.options import Options
-from worker.models.interface import Capacity, ChunkFailed
+from worker.loading.transformers_paged import build_paged_runner
+from worker.models.interface import Capacity, ChunkFailed, ModelRunner
 from worker.models.transformers.calls import CausalLMCaller, CrossAttentionCaller, Seq2SeqCaller
 from worker.models.transformers.modules import choose_dtype, load_module
 from worker.models.transformers.runner import TransformersRunner
+from worker.models.transformers.tracing import NotPageable
 from worker.weights.reader import Weights
 
 PAGE_SIZE = 16
@@ -65,7 +67,17 @@ def load_calls(
     return CausalLMCaller(module)
 
 
-def build_runner(calls: CausalLMCaller, context: int, options: Options) -> TransformersRunner:
+def build_runner(calls: CausalLMCaller, context: int, options: Options) -> ModelRunner:
+    """Build a runner on our paged attention if that gives the module's own logits, or else on transformers' caches."""
+    try:
+        return build_paged_runner(calls, context, options)
+    except NotPageable as obstacle:
+        log.info("The model runs without paged attention and the prefix cache, since %s", obstacle)
+    torch.set_num_threads(options.threads)  # choosing the kernels may have changed it
+    return _build_padded_runner(calls, context, options)
+
+
+def _build_padded_runner(calls: CausalLMCaller, context: int, options: Options) -> TransformersRunner:
     """Build the runner, and size its batch and its KV cache by what a sequence is measured to take."""
     capacity = capacity_without_cache(replace(options, speculate=0), PAGE_SIZE, context)
     try:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -82,11 +82,8 @@ class CpuKernels(Kernels):
     def run(self, forward: Callable[[ForwardBatch], None], batch: ForwardBatch) -> None:
         self._recorder.run(forward, batch)
 
-    def product(self, x: Tensor, layer: Linear, width: int) -> Tensor:
-        x = x.contiguous()
-        out = x.new_empty(len(x), width)
-        self._recorder.run_once(partial(self.linear, x, layer, out))
-        return out
+    def run_once(self, operations: Callable[[], None]) -> None:
+        self._recorder.run_once(operations)
 
     def call(self, function: Callable[[], object]) -> None:
         self._recorder.call(function)

@@ -25,7 +25,7 @@ class CausalLMCaller:
         self.device: torch.device = module.device
         self.steady_length = _steady_length(module.config.get_text_config(decoder=True))
         self._argument_names = inspect.signature(module.forward).parameters
-        self._cache_name = next((name for name in CACHE_NAMES if name in self._argument_names), CACHE_NAMES[0])
+        self.cache_name = next((name for name in CACHE_NAMES if name in self._argument_names), CACHE_NAMES[0])
         self._dynamic_ropes = [part for part in module.modules() if getattr(part, "rope_type", None) == "dynamic"]
 
         # These two describe the cache of the pass that is running.
@@ -52,7 +52,7 @@ class CausalLMCaller:
         self._paddings = [self._padded_length - length for length in cache.lengths]
 
         arguments = self._arguments(cache, contexts, input_ids)
-        arguments[self._cache_name] = cache.past_key_values
+        arguments[self.cache_name] = cache.past_key_values
         if "logits_to_keep" in self._argument_names:
             arguments["logits_to_keep"] = max(1, num_logits)  # to transformers, 0 means all
         for rope in self._dynamic_ropes:  # or it would keep the frequencies of the longest sequence so far

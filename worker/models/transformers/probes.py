@@ -57,6 +57,26 @@ def run_padded_decode(forward: Forward, is_batchable: Callable[[Chunk], bool]) -
     return forward(decodes)
 
 
+def run_paged(forward: Forward) -> Tensor:
+    """Return both sequences' last logits, from steps that mix their chunks and decodes. Each has one page."""
+    long = probe_sequence(LONG).tokens
+    short = other_tokens(SHORT)
+
+    def chunk(tokens: Sequence[int], start: int, end: int) -> Chunk:
+        page = int(tokens is short)
+        return Chunk(tokens[start:end], start, [page], num_logits=int(end == len(tokens)))
+
+    forward([chunk(long, 0, 4)])
+    forward([chunk(short, 0, SHORT - 2), chunk(long, 4, LONG - 3)])
+    forward([chunk(short, SHORT - 2, SHORT - 1), chunk(long, LONG - 3, LONG - 1)])
+    return forward([chunk(long, LONG - 1, LONG), chunk(short, SHORT - 1, SHORT)])
+
+
+def other_tokens(length: int) -> list[int]:
+    """Make up tokens that are no prefix of a probe sequence, so that reading its keys by mistake shows."""
+    return [30 - 3 * index % 17 for index in range(length)]
+
+
 def find_problem(probe: Callable[[], Tensor], expected: Tensor, dtype: torch.dtype) -> str | None:
     """Run a probe. Return what went wrong, or None if it gave the expected logits."""
     tolerance = 1e-3 if dtype == torch.float32 else 0.05

@@ -1,4 +1,4 @@
-"""Models on transformers' modules."""
+"""Models on transformers' modules and caches."""
 
 import logging
 
@@ -13,6 +13,7 @@ from tests.support.checkpoints import T5, edit_json, edit_tensors, oracle, save_
 from tests.support.engines import load_engine
 from tests.support.families import DELTA_NET
 from tests.support.logits import assert_as_transformers
+from worker.models.transformers.tracing import NotPageable
 
 DEEPSEEK = {"num_key_value_heads": 6, "kv_lora_rank": 12, "q_lora_rank": 14, "qk_rope_head_dim": 4, "v_head_dim": 6}
 DEEPSEEK |= {"qk_nope_head_dim": 8, "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 21}
@@ -60,6 +61,16 @@ class SumModel(PreTrainedModel, GenerationMixin):
 """
 
 
+@pytest.fixture
+def without_paged_attention(monkeypatch):
+    """Keep the plain attention models on this runner too."""
+
+    def refuse(*_):
+        raise NotPageable("the test says so")
+
+    monkeypatch.setattr("worker.loading.transformers_backend.build_paged_runner", refuse)
+
+
 def requests_of(*lengths, **options):
     ids = torch.randint(2, 400, (400,), generator=torch.Generator().manual_seed(0)).tolist()
     return {str(n): GenerationRequest(ids[n : 2 * n], 8 + n % 13, ignore_eos=True, **options) for n in lengths}
@@ -72,6 +83,7 @@ def count_rows(engine):
     return counts
 
 
+@pytest.mark.usefixtures("without_paged_attention")
 @pytest.mark.parametrize("family", MODELS)
 def test_sequences_join_and_leave_one_forward_pass(tmp_path, caplog, family):
     caplog.set_level(logging.INFO, "worker")

@@ -53,10 +53,15 @@ class Kernels(ABC):
         """Return the type in which a layer computes, which its `out` must have."""
         return torch.float32 if layer.in_float32 else self.dtype
 
+    def run_once(self, operations: Callable[[], None]) -> None:
+        """Run some operations at once, outside any forward pass."""
+        operations()
+
     def product(self, x: Tensor, layer: Linear, width: int) -> Tensor:
         """Apply a layer at once, outside any forward pass, and return its `width` outputs for each row."""
+        x = x.contiguous()
         out = x.new_empty(len(x), width)
-        self.linear(x.contiguous(), layer, out)
+        self.run_once(partial(self.linear, x, layer, out))
         return out
 
     def all_reduce(self, x: Tensor) -> None:

@@ -41,7 +41,7 @@ def load_calls(
     _check_supported(config, options)
     vision = vision_of(config)
     auto_class: Any
-    if vision:
+    if vision or (_only_comes_with_images(config) and not trust_remote_code):
         auto_class = AutoModelForImageTextToText
     elif start_ids:
         auto_class = AutoModelForSeq2SeqLM
@@ -89,10 +89,18 @@ def _build_padded_runner(calls: CausalLMCaller, context: int, options: Options) 
     return runner
 
 
+def _only_comes_with_images(config: Any) -> bool:
+    """Tell whether transformers has no class for a model's text alone. The whole then runs, and gets no images."""
+    has_text_class = type(config) in AutoModelForCausalLM._model_mapping or config.is_encoder_decoder
+    return not has_text_class and type(config) in AutoModelForImageTextToText._model_mapping
+
+
 def _check_supported(config: Any, options: Options) -> None:
     """Refuse the flags and the images that only our decoder handles."""
     if flag := _decoder_only_flag(options):
         raise StartupError(f"{flag} needs our decoder, which this model does not fit: leave it out")
+    if config.model_type == "idefics":
+        raise StartupError("Idefics 1 is not served, since it needs an image in every pass: use Idefics 2 or 3")
     vision = vision_of(config)
     if vision and (vision.span or vision.layout in (Layout.GRID, Layout.SOFT_TOKENS)):
         raise StartupError(f"the images of a {config.model_type} model need our decoder, which its text does not fit")

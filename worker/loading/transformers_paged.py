@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from common.errors import StartupError, first_line
-from common.images.decoding import VISION
+from common.images.families import vision_of
 from worker.kernels.choice import choose_kernels
 from worker.kernels.interface import Kernels
 from worker.kernels.shard import UNSHARDED
@@ -54,7 +54,7 @@ def build_paged_runner(calls: CausalLMCaller, context: int, options: Options) ->
 
 
 def _check_is_plain(module: Any) -> None:
-    if module.config.is_encoder_decoder or module.config.model_type in VISION:
+    if module.config.is_encoder_decoder or vision_of(module.config):
         raise NotPageable("it has an encoder")
     if getattr(module, "is_quantized", False):
         raise NotPageable("transformers runs its quantized weights")

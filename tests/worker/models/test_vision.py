@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from transformers import AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from api.errors import ContextExceeded
 from api.prompts.served_model import ServedModel
@@ -14,12 +14,12 @@ from common.generation import GenerationRequest
 from common.images.families import VISION
 from common.settings import ApiSettings
 from tests.support.bare import run_all
-from tests.support.checkpoints import edit_json, edit_tensors, oracle
+from tests.support.checkpoints import disturbed, edit_json, edit_tensors, oracle, save_tiny
 from tests.support.devices import DEVICE
 from tests.support.engines import load_all
 from tests.support.logits import assert_as_transformers
 from tests.support.quantizers import by_bitsandbytes, oracle_with
-from tests.support.vision import drawing, file_of, picture_words, save_seeing, their_inputs
+from tests.support.vision import TEXT, TOWER, drawing, file_of, picture_words, save_seeing, their_inputs
 from worker.engine.cache.manager import TURN_OPENING_TOKENS
 
 IMAGES = {"red": drawing("red"), "blue": drawing("blue"), "tall": drawing("green", (40, 70))}
@@ -115,6 +115,13 @@ def test_a_tower_in_gptq_s_format_is_refused_as_such(tmp_path):
     edit_json(tmp_path / "config.json", quantization_config={"quant_method": "gptq", "bits": 4, "group_size": 32})
     with pytest.raises(StartupError, match=r"vision tower's model\.visual\.merger\.linear_fc1 is packed as gptq"):
         load_all(tmp_path)
+
+
+def test_another_vision_model_is_served_as_text(tmp_path):
+    config = AutoConfig.for_model("llava_onevision", text_config=TEXT | {"model_type": "qwen2"}, vision_config=TOWER)
+    disturbed(AutoModelForImageTextToText.from_config(config)).save_pretrained(save_tiny(tmp_path))
+    tokens = run_all(load_all(tmp_path).engine, {"a": GenerationRequest([5, 6, 7], 4, ignore_eos=True)})["a"]
+    assert_as_transformers(tokens, oracle(tmp_path), [5, 6, 7])
 
 
 def test_text_that_does_not_fit_the_decoder(tmp_path):

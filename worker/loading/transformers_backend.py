@@ -12,10 +12,12 @@ from common.errors import StartupError, first_line
 from common.images.families import Layout, vision_of
 from worker.loading.cache_size import capacity_without_cache, free_bytes, with_cache
 from worker.loading.options import Options
-from worker.models.interface import Capacity, ChunkFailed
+from worker.loading.transformers_paged import build_paged_runner
+from worker.models.interface import Capacity, ChunkFailed, ModelRunner
 from worker.models.transformers.calls import CausalLMCaller, CrossAttentionCaller, Seq2SeqCaller
 from worker.models.transformers.modules import choose_dtype, load_module
 from worker.models.transformers.runner import TransformersRunner
+from worker.models.transformers.tracing import NotPageable
 from worker.weights.reader import Weights
 
 PAGE_SIZE = 16
@@ -39,7 +41,7 @@ def load_calls(
     _check_supported(config, options)
     vision = vision_of(config)
     auto_class: Any
-    if vision:
+    if vision or (_only_comes_with_images(config) and not trust_remote_code):
         auto_class = AutoModelForImageTextToText
     elif start_ids:
         auto_class = AutoModelForSeq2SeqLM
@@ -65,7 +67,17 @@ def load_calls(
     return CausalLMCaller(module)
 
 
-def build_runner(calls: CausalLMCaller, context: int, options: Options) -> TransformersRunner:
+def build_runner(calls: CausalLMCaller, context: int, options: Options) -> ModelRunner:
+    """Build a runner on our paged attention if that gives the module's own logits, or else on transformers' caches."""
+    try:
+        return build_paged_runner(calls, context, options)
+    except NotPageable as obstacle:
+        log.info("The model runs without paged attention and the prefix cache, since %s", obstacle)
+    torch.set_num_threads(options.threads)  # choosing the kernels may have changed it
+    return _build_padded_runner(calls, context, options)
+
+
+def _build_padded_runner(calls: CausalLMCaller, context: int, options: Options) -> TransformersRunner:
     """Build the runner, and size its batch and its KV cache by what a sequence is measured to take."""
     capacity = capacity_without_cache(replace(options, speculate=0), PAGE_SIZE, context)
     try:
@@ -77,10 +89,18 @@ def build_runner(calls: CausalLMCaller, context: int, options: Options) -> Trans
     return runner
 
 
+def _only_comes_with_images(config: Any) -> bool:
+    """Tell whether transformers has no class for a model's text alone. The whole then runs, and gets no images."""
+    has_text_class = type(config) in AutoModelForCausalLM._model_mapping or config.is_encoder_decoder
+    return not has_text_class and type(config) in AutoModelForImageTextToText._model_mapping
+
+
 def _check_supported(config: Any, options: Options) -> None:
     """Refuse the flags and the images that only our decoder handles."""
     if flag := _decoder_only_flag(options):
         raise StartupError(f"{flag} needs our decoder, which this model does not fit: leave it out")
+    if config.model_type == "idefics":
+        raise StartupError("Idefics 1 is not served, since it needs an image in every pass: use Idefics 2 or 3")
     vision = vision_of(config)
     if vision and (vision.span or vision.layout in (Layout.GRID, Layout.SOFT_TOKENS)):
         raise StartupError(f"the images of a {config.model_type} model need our decoder, which its text does not fit")

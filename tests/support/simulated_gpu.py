@@ -7,6 +7,7 @@ graph on the very buffers that it was captured with. A copy that does not wait h
 import ctypes
 import functools
 import importlib
+import threading
 from collections import Counter
 from contextlib import nullcontext
 from pathlib import Path
@@ -115,6 +116,10 @@ class SimulatedGpu:
         self._real_guard = self._guards[CUDA]
         self._guards[CUDA] = self._guards[META]  # which does nothing. A build for CPUs has none for CUDA
         torch._C._set_only_lift_cpu_tensors(True)  # `torch.tensor` then copies to the device where we can see it
+        run_thread = threading.Thread.run  # that setting is each thread's own
+        monkeypatch.setattr(
+            threading.Thread, "run", lambda thread: (torch._C._set_only_lift_cpu_tensors(True), run_thread(thread))
+        )
         self._library.impl("empty.memory_format", allocate, "CUDA")
         self._library.impl("empty_strided", allocate, "CUDA")
         for function in RESIZING_FACTORIES:

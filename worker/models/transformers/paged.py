@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from worker.kernels.batch import BatchBuffers, Chunk, ForwardBatch
+from worker.kernels.batch import Chunk, ForwardBatch
+from worker.kernels.batch_buffers import BatchBuffers
 from worker.kernels.interface import Kernels
 from worker.kernels.operands import AttentionConfig
 from worker.models.cache import CacheKind, LayerCache
@@ -31,6 +32,7 @@ class PagedRunner:
     """Computes a whole step, with its prefills and its decodes, in one forward pass of the module."""
 
     runs_ahead = False
+    sampled_ids: Tensor | None = None
 
     def __init__(
         self, module: Any, layers: Sequence[AttentionConfig], kernels: Kernels, vocab_size: int, capacity: Capacity

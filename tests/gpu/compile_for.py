@@ -11,6 +11,7 @@ from triton.backends.compiler import GPUTarget
 from tests.support.kernels import recur_in_steps
 from worker.kernels.batch import Chunk
 from worker.kernels.batch_buffers import BatchBuffers
+from worker.kernels.cuda import sampling
 from worker.kernels.cuda.backend import CudaKernels
 from worker.kernels.operands import Activation, AttentionConfig, Blocks, Linear, Norm
 from worker.weights.matrices import QUANTIZERS
@@ -74,6 +75,8 @@ def launch_all():
     launch_quantized_layers(CudaKernels(CPU, torch.bfloat16))
     for delta_rule in False, True:
         recur_in_steps(CudaKernels(CPU, torch.bfloat16), [1], 0, delta_rule=delta_rule, key_size=128, value_size=128)
+    for dtype, vocab_size in (torch.bfloat16, 128256), (torch.float32, 1001):
+        sampling.sample(torch.ones(2, vocab_size, dtype=dtype), torch.ones(2, 5))
 
 
 def compile_only(function, grid):

@@ -56,6 +56,7 @@ def in_shards(source, count, **options):
 
     decoders = on_each(lambda shard: build_decoder(source, options, shard), shards)
     return SimpleNamespace(
+        placement=decoders[0].placement,
         capacity=decoders[0].capacity,
         vocab_size=decoders[0].vocab_size,
         runs_ahead=decoders[0].runs_ahead,

@@ -36,7 +36,7 @@ class SimulatedGpu:
     def __init__(self, monkeypatch, total_bytes=2**30, capability=(9, 0)):
         self.counts = Counter()
         self.events = []  # the same, in order
-        self.computes = True  # without this, Triton's kernels are only counted
+        self.computes = True  # without this, Triton's kernels are only counted, apart from the sampler's
         self.capture = None
         self._pinned = set()
         self._in_flight = []  # what happens when each copy that did not wait arrives
@@ -140,7 +140,8 @@ class SimulatedGpu:
             if any(type(leaf) is torch.Tensor for leaf in tree_leaves((args, options))):
                 raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
             args, options = tree_map(_inner, (args, options))
-            self.launch(lambda: run(kernel, *args, **options) if self.computes else None)
+            is_read_by_host = kernel.fn.__name__ == "_sample"
+            self.launch(lambda: run(kernel, *args, **options) if self.computes or is_read_by_host else None)
 
         monkeypatch.setattr(InterpretedFunction, "run", run_on_device)
 

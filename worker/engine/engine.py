@@ -20,6 +20,7 @@ from worker.engine.failures import NO_MEMORY, NOT_FINITE, UNKNOWN_TOKEN, Failure
 from worker.engine.late_masks import LateMasks
 from worker.engine.outcomes import Outcomes
 from worker.engine.request_state import RequestState
+from worker.engine.sampling.kernel_check import load_sampling_kernel
 from worker.engine.sampling.logits_processors import to_device
 from worker.engine.sampling.mask_threads import Constraint, MaskThreads
 from worker.engine.sampling.sampler import PendingSample, SampledToken
@@ -78,6 +79,7 @@ class Engine:
         self.last_step: StepReport | None = None
         self._adapter_numbers = {name: number for number, name in enumerate([None, *adapters])}
         self._drafter = drafter
+        self._sampling_kernel = load_sampling_kernel(model.placement, model.vocab_size)
         self._states: dict[str, RequestState] = {}
         self._plan: list[Work] = []  # of the step that was launched last
         self._pending: PendingStep | None = None
@@ -300,7 +302,7 @@ class Engine:
             return [], None
         if len(kept) < len(logits):
             logits = logits[to_device(logits, [token.row for token in kept])]
-        return kept, PendingSample(logits, rows)
+        return kept, PendingSample(logits, rows, self._sampling_kernel)
 
     def _take_tokens(self, due: list[DueToken], sample: PendingSample) -> list[DueToken]:
         next_round = []

@@ -9,6 +9,9 @@ from torch import Tensor
 
 SWIGLU_ALPHA = 1.702  # with this, `x * sigmoid(alpha * x)` is close to GELU
 NO_ROW = -1
+# Sampling multiplies a random draw by a sum of probabilities, both as integers, and that must fit in 63 bits.
+DRAW_BITS = 24
+WEIGHT_BITS = 38
 
 
 class Activation(IntEnum):

@@ -42,7 +42,7 @@ class Decoder:
         self.capacity = capacity
         self.vocab_size = spec.vocab_size
         self.runs_ahead = device.type != "cpu"
-        self.placement = Placement("decoder", device, kernels.name, kernels.shard.count)
+        self.placement = Placement("decoder", device, kernels.name, kernels.shard.count, kernels.dtype)
         self.progress = kernels.progress
         self.graph_sizes = [size for size in kernels.graph_sizes if size <= capacity.max_sequences]
         # One that has no pages yet is only there to measure memory, and must leave no graphs behind.

@@ -68,6 +68,7 @@ class Placement(NamedTuple):
     device: torch.device
     kernels: str
     num_shards: int = 1
+    dtype: torch.dtype = torch.float32  # of the decoder's activations and logits
 
 
 class ModelRunner(Protocol):

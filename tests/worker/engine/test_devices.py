@@ -90,10 +90,10 @@ def test_a_step_that_runs_out_of_memory_is_tried_smaller(tiny, monkeypatch, runs
     engine = load_engine(tiny, speculate=speculate)
     engine.model.runs_ahead = runs_ahead
 
-    def sample(logits, rows):
+    def sample(logits, rows, kernel):
         if len(rows) > 5:
             raise torch.OutOfMemoryError
-        return sampler.PendingSample(logits, rows)
+        return sampler.PendingSample(logits, rows, kernel)
 
     def fits(chunks):
         has_huge_request = any(402 in chunk.tokens for chunk in chunks)

@@ -49,6 +49,13 @@ def process_logits(logits: Tensor, rows: Sequence[SamplingRow]) -> None:
     _apply_masks(logits, rows)
 
 
+def has_processors(row: SamplingRow) -> bool:
+    """Say whether `process_logits` would change this row."""
+    sampling = row.sampling
+    has_penalty = sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty
+    return bool(has_penalty or sampling.watermark or row.bias or row.allowed is not None)
+
+
 def column(like: Tensor, values: list[float]) -> Tensor:
     """Return one value for each row, as `[rows, 1]` on the device of `like`."""
     return to_device(like, np.array([[min(value, FLOAT32.max)] for value in values], np.float32))

@@ -2,12 +2,15 @@
 
 Which way a row goes, and how many of its numbers are summed, depends on that row alone. With the draw a
 function of seed and position, a sequence gets the same tokens in any company.
+
+Every way draws in the vocabulary's order, so they all agree with the fused kernel that a GPU uses for most rows.
 """
 
 import math
 import struct
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -25,13 +28,12 @@ from worker.engine.sampling.filters import (
     find_threshold,
     top_candidates,
 )
-from worker.engine.sampling.logits_processors import SamplingRow, process_logits, to_device
+from worker.engine.sampling.logits_processors import FLOAT32, SamplingRow, has_processors, process_logits, to_device
+from worker.kernels.operands import DRAW_BITS, WEIGHT_BITS
 from worker.kernels.transfers import HostCopy
 
 MIN_TEMPERATURE = 1e-5  # anything colder is greedy
-# A draw is multiplied by a sum of weights, and that must fit in 63 bits.
-DRAW_BITS = 24
-WEIGHT_BITS = 38
+NUM_KERNEL_SETTINGS = 5
 
 # Results stay in a table, `[rows, 2, 1 + alternatives]`, so that they leave the device in one copy. A row has the ids
 # of the sampled token and of the likeliest ones, and then their logprobs.
@@ -39,6 +41,8 @@ IDS = 0
 LOGPROBS = 1
 # A way of sampling, which gives such a table. Its rows all ask for the same number of alternatives.
 Method = Callable[[Tensor, Sequence[SamplingRow]], Tensor]
+# Gives a table with no alternatives, from logits and settings: see `worker/kernels/cuda/sampling.py`.
+SamplingKernel = Callable[[Tensor, Tensor], Tensor]
 
 
 class SampledToken(NamedTuple):
@@ -50,9 +54,9 @@ class SampledToken(NamedTuple):
 class PendingSample:
     """A token from each row of logits, which a GPU may still be sampling. Making it may change the logits."""
 
-    def __init__(self, logits: Tensor, rows: Sequence[SamplingRow]) -> None:
+    def __init__(self, logits: Tensor, rows: Sequence[SamplingRow], kernel: SamplingKernel | None = None) -> None:
         self._rows = rows
-        self._table = choose(logits, rows)
+        self._table = choose(logits, rows, kernel)
         self._copy = HostCopy(self._table)
 
     @property
@@ -67,17 +71,21 @@ class PendingSample:
         return [None if math.isnan(token.logprob) else token for token in tokens]
 
 
-def sample(logits: Tensor, rows: Sequence[SamplingRow]) -> list[SampledToken | None]:
-    return PendingSample(logits, rows).result()
+def sample(
+    logits: Tensor, rows: Sequence[SamplingRow], kernel: SamplingKernel | None = None
+) -> list[SampledToken | None]:
+    return PendingSample(logits, rows, kernel).result()
 
 
-def choose(logits: Tensor, rows: Sequence[SamplingRow]) -> Tensor:
+def choose(logits: Tensor, rows: Sequence[SamplingRow], kernel: SamplingKernel | None = None) -> Tensor:
     """Sample into a table. On a GPU nothing here waits, so it is all launched while the forward pass runs."""
+    if kernel and all(map(_needs_only_kernel, rows)):
+        return _fused(kernel, logits, rows)
     logits = logits.float()
     if logits.is_cpu and np.isfinite(logits.numpy().max(axis=1)).all():
-        return _choose_among_finite(logits, rows)
+        return _choose_among_finite(logits, rows, kernel)
     is_broken = ~logits.amax(dim=1, keepdim=True).isfinite()
-    table = _choose_among_finite(logits.masked_fill_(is_broken, 0), rows)
+    table = _choose_among_finite(logits.masked_fill_(is_broken, 0), rows, kernel)
     table[:, LOGPROBS].masked_fill_(is_broken, math.nan)
     return table
 
@@ -88,7 +96,15 @@ def score(logits: Tensor, tokens: Sequence[int], num_alternatives: int) -> list[
     return [_read_line(line, num_alternatives) for line in table.tolist()]
 
 
-def _choose_among_finite(logits: Tensor, rows: Sequence[SamplingRow]) -> Tensor:
+def _suits_kernel(row: SamplingRow) -> bool:
+    return not row.num_alternatives and row.sampling.typical_p >= 1
+
+
+def _needs_only_kernel(row: SamplingRow) -> bool:
+    return _suits_kernel(row) and not row.sampling.raw_logprobs and not has_processors(row)
+
+
+def _choose_among_finite(logits: Tensor, rows: Sequence[SamplingRow], kernel: SamplingKernel | None) -> Tensor:
     raw_groups = defaultdict(list)  # the rows that want the model's own logprobs, by their number of alternatives
     for index, row in enumerate(rows):
         if row.sampling.raw_logprobs:
@@ -97,18 +113,20 @@ def _choose_among_finite(logits: Tensor, rows: Sequence[SamplingRow]) -> Tensor:
     raw_logits = {count: logits[where] for count, where in places.items()}  # copies
 
     process_logits(logits, rows)
-    table = _choose_by_method(logits, rows)
+    table = _choose_by_method(logits, rows, kernel)
     for count, where in places.items():
         sampled_ids = table[where, IDS, :1].long()
         table[where, :, : 1 + count] = _make_table(raw_logits[count], sampled_ids, count)
     return table
 
 
-def _choose_by_method(logits: Tensor, rows: Sequence[SamplingRow]) -> Tensor:
+def _choose_by_method(logits: Tensor, rows: Sequence[SamplingRow], kernel: SamplingKernel | None) -> Tensor:
+    fused = partial(_fused, kernel) if kernel else None
     groups = defaultdict(list)
     for index, row in enumerate(rows):
+        method = fused if fused and _suits_kernel(row) else _method_for(row.sampling, logits.is_cpu)
         # By the alternatives too, since the order of tied ones depends on how many are asked for.
-        groups[_method_for(row.sampling, logits.is_cpu), row.num_alternatives].append(index)
+        groups[method, row.num_alternatives].append(index)
     if len(groups) == 1:
         method, _ = next(iter(groups))
         return method(logits, rows)
@@ -139,6 +157,21 @@ def _method_for(sampling: SamplingParams, on_cpu: bool) -> Method:
     return _among_all
 
 
+def _fused(kernel: SamplingKernel, logits: Tensor, rows: Sequence[SamplingRow]) -> Tensor:
+    """Sample in one launch. The settings go to the device in one copy, or in none if all rows are greedy."""
+    if all(row.sampling.temperature < MIN_TEMPERATURE for row in rows):
+        return kernel(logits, logits.new_zeros(len(rows), NUM_KERNEL_SETTINGS, dtype=torch.float32))
+    vocab_size = logits.shape[1]
+    values: list[float] = []
+    for row in rows:
+        sampling = row.sampling
+        temperature = sampling.temperature if sampling.temperature >= MIN_TEMPERATURE else 0
+        top_k = sampling.top_k if sampling.top_k < vocab_size else 0
+        values += temperature, top_k, sampling.top_p, sampling.min_p, _random_bits(sampling.seed, len(row.history))
+    settings = np.array(values, np.float64).clip(max=FLOAT32.max).astype(np.float32)
+    return kernel(logits, to_device(logits, settings.reshape(len(rows), NUM_KERNEL_SETTINGS)))
+
+
 def _greedy(logits: Tensor, rows: Sequence[SamplingRow]) -> Tensor:
     if logits.is_cpu:  # numpy's argmax is vectorized
         best = torch.from_numpy(logits.numpy().argmax(axis=1, keepdims=True))
@@ -157,7 +190,9 @@ def _among_candidates(logits: Tensor, rows: Sequence[SamplingRow]) -> Tensor:
     best, ids = top_candidates(logits)
     threshold, may_need_more = find_threshold(best, logits, rows)
     scores = apply_temperature(best, rows).masked_fill(best < threshold, -math.inf)
-    table = _make_table(scores, _draw(scores, rows), rows[0].num_alternatives, ids)
+    by_id = ids.argsort(dim=1)
+    columns = by_id.gather(1, _draw(scores.gather(1, by_id), rows))
+    table = _make_table(scores, columns, rows[0].num_alternatives, ids)
     if logits.is_cpu:  # elsewhere, only ties with the k-th best token can lie beyond the candidates
         indices = may_need_more.nonzero()[:, 0].tolist()
         if indices:
@@ -204,6 +239,8 @@ def _make_table(scores: Tensor, columns: Tensor, num_alternatives: int, ids: Ten
 
 def _read_line(line: list[list[float]], num_alternatives: int) -> SampledToken:
     ids, logprobs = line
+    if not num_alternatives:
+        return SampledToken(int(ids[0]), logprobs[0], [])
     places = range(1, 1 + num_alternatives)
     alternatives = [(int(ids[place]), logprobs[place]) for place in places if logprobs[place] > -math.inf]
     return SampledToken(int(ids[0]), logprobs[0], alternatives)

@@ -95,6 +95,18 @@ def test_a_row_gets_the_same_in_any_batch():
     assert sample(logits.clone(), rows) == alone
 
 
+@pytest.mark.parametrize("filters", [{"top_k": 10}, {"top_p": 1 - 1e-6}, {"min_p": 1e-6}])
+def test_a_filter_that_removes_nothing_changes_no_draw(filters):
+    logits = torch.full((50, VOCAB), -math.inf)
+    logits[:, ::300] = torch.randn(50, 10, generator=torch.manual_seed(3))
+
+    def ids(**settings):
+        rows = [SamplingRow(SamplingParams(1.0, seed=seed, **settings), [1]) for seed in range(50)]
+        return [choice.id for choice in sample(logits.clone(), rows)]
+
+    assert ids(**filters) == ids()
+
+
 @pytest.mark.parametrize("filters", [{}, {"top_k": 4}, {"top_p": 0.8}])
 @pytest.mark.parametrize("vary", ["seed", "position"])
 def test_frequencies_follow_the_distribution(filters, vary):

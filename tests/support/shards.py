@@ -60,5 +60,6 @@ def in_shards(source, count, **options):
         capacity=decoders[0].capacity,
         vocab_size=decoders[0].vocab_size,
         runs_ahead=decoders[0].runs_ahead,
+        sampled_ids=None,
         forward=lambda chunks: on_each(lambda decoder: decoder.forward(chunks), decoders)[0],
     )

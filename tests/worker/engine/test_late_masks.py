@@ -13,7 +13,7 @@ from tests.support.bare import run_all
 from tests.support.engines import load_all
 from tests.support.steps import before_each_step
 from worker.engine import engine as engine_module
-from worker.engine.sampling.sampler import sample
+from worker.engine.sampling.sampler import PendingSample
 
 GRAMMAR = LLMatcher.grammar_from_regex("(xyzzy[qj]){6}")
 REQUEST = GenerationRequest([5, 6], 60, SamplingParams(3.0, seed=1), grammar=GRAMMAR)
@@ -165,10 +165,10 @@ def test_running_out_of_memory_at_a_late_token_loses_nothing(make_bench, monkeyp
     bench.step(2)
 
     def fail_once(*_):
-        monkeypatch.setattr(engine_module, "sample", sample)
+        monkeypatch.setattr(engine_module, "PendingSample", PendingSample)
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(engine_module, "sample", fail_once)
+    monkeypatch.setattr(engine_module, "PendingSample", fail_once)
     gate.open()
     bench.run_until(0)
     assert bench.ids["a"] == bench.expected

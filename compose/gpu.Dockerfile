@@ -1,5 +1,5 @@
-# The image for NVIDIA GPUs, with flash-attn. Build it from the repository's root.
-# The version of CUDA is that of torch's default build.
+# The image for NVIDIA GPUs. Build it from the repository's root.
+# The version of CUDA is that of torch's default build, and needs driver 580 or later on the host.
 FROM nvidia/cuda:13.0.1-devel-ubuntu24.04 AS build
 
 RUN apt-get update && apt-get install -y --no-install-recommends python3-venv python3-dev git \
@@ -8,12 +8,14 @@ ENV PATH=/opt/tokenmill/bin:$PATH
 WORKDIR /src
 COPY constraints.txt .
 RUN pip install --no-cache-dir -c constraints.txt torch numpy ninja packaging psutil setuptools wheel
-# If flash-attn's makers have no wheel for this torch, it is compiled: that is slow, and each job takes gigabytes.
+# `--build-arg FLASH_ATTN=1` adds flash-attn. If its makers have no wheel for this torch, it is compiled: that takes
+# hours, and gigabytes for each job.
+ARG FLASH_ATTN=0
 ARG MAX_JOBS=4
 ARG FLASH_ATTN_CUDA_ARCHS="80;90"
-RUN pip install --no-cache-dir --no-build-isolation -c constraints.txt flash-attn
+RUN if [ "$FLASH_ATTN" = 1 ]; then pip install --no-cache-dir --no-build-isolation -c constraints.txt flash-attn; fi
 COPY . .
-RUN pip install --no-cache-dir -c constraints.txt '.[flash]'
+RUN pip install --no-cache-dir -c constraints.txt .
 
 FROM nvidia/cuda:13.0.1-base-ubuntu24.04
 

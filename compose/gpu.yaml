@@ -4,6 +4,8 @@ services:
     image: tokenmill-worker-gpu # or the CPU's image would be taken for it
     build:
       dockerfile: compose/gpu.Dockerfile
+      args:
+        FLASH_ATTN: ${FLASH_ATTN:-0}
     environment:
       # Every replica sees all GPUs, and takes those that no other has locked here.
       GPU_LOCK_DIR: /data/gpus

@@ -31,7 +31,7 @@ jobs:
       matrix:
         include:
           - { file: compose/Dockerfile, suffix: "", runner: ubuntu-latest }
-          # Compiling flash-attn needs more memory and disk than the default runner has.
+          # CUDA's toolkit and torch's GPU build may need more disk than the default runner has.
           - { file: compose/gpu.Dockerfile, suffix: -gpu, runner: "${{ vars.LARGE_RUNNER || 'ubuntu-latest' }}" }
     steps:
       - uses: actions/checkout@v5

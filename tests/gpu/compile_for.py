@@ -11,8 +11,9 @@ from triton.backends.compiler import GPUTarget
 from tests.support.kernels import recur_in_steps
 from worker.kernels.batch import Chunk
 from worker.kernels.batch_buffers import BatchBuffers
+from worker.kernels.cuda import experts, int4, matmul, scaled_mm
 from worker.kernels.cuda.backend import CudaKernels
-from worker.kernels.operands import Activation, AttentionConfig, Blocks, Linear, Norm
+from worker.kernels.operands import Activation, AttentionConfig, Blocks, ExpertRows, Linear, Norm, Routing, Scoring
 from worker.weights.matrices import QUANTIZERS
 
 CPU = torch.device("cpu")
@@ -64,6 +65,24 @@ def launch_quantized_layers(kernels):
         layer = kernels.prepare(Linear(weights[name], torch.ones(8)))
         x = torch.ones(num_rows, 256, dtype=kernels.dtype)
         kernels.linear(x, layer, x.new_ones(num_rows, 8))
+        matmul.unpack(layer.weight, slice(0, 8), x.new_ones(8, 256))
+
+    tiled = int4.TiledInt4(torch.ones(1, 2, 32, 4, dtype=torch.int32), x.new_ones(4, 8, 2), group_size=64)
+    int4.unpack(tiled, slice(0, 8), x.new_ones(8, 256))
+    torch._scaled_mm = lambda *_, **__: None  # only the rounding before it is ours
+    scaled_mm.multiply(x.new_ones(NUM_TOKENS, 14336), kernels.prepare(Linear(weights["fp8"])).weight, None, x)
+
+
+def launch_routing():
+    x = torch.ones(NUM_TOKENS, 2048, dtype=torch.bfloat16)
+    chosen = torch.zeros(NUM_TOKENS, 8, dtype=torch.int32)
+    weights = chosen.float()
+    grouped = Routing(8, Scoring.SIGMOID, num_groups=8, top_groups=4, bias=torch.ones(256), scales=torch.ones(256))
+    for routing in Routing(8), Routing(1, renormalize=False), grouped:
+        experts.route(x.new_ones(NUM_TOKENS, 256), routing, chosen, weights)
+    blocks = Blocks(chosen.new_zeros(72, 3), NUM_TOKENS, chosen.new_zeros(128))
+    experts.dispatch(x, chosen, range(128, 256), ExpertRows(x.repeat(8, 1), chosen, blocks), block_rows=64)
+    experts.combine(x.repeat(8, 1), chosen, weights, x)
 
 
 def launch_all():
@@ -72,6 +91,7 @@ def launch_all():
         launch_attention(kernels, heads, centered)
         launch_float_layers(kernels, heads.widths[0], activations, centered)
     launch_quantized_layers(CudaKernels(CPU, torch.bfloat16))
+    launch_routing()
     for delta_rule in False, True:
         recur_in_steps(CudaKernels(CPU, torch.bfloat16), [1], 0, delta_rule=delta_rule, key_size=128, value_size=128)
 

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from tests.support import cuda_operators
 from tests.support.checkpoints import save_tiny
 from tests.support.devices import ON_GPU
 from tests.support.simulated_gpu import SimulatedGpu
@@ -25,11 +26,19 @@ def small(tmp_path_factory):
 
 
 @pytest.fixture
-def simulated(monkeypatch):
+def simulated(simulated_with_checks, monkeypatch):
+    """The simulated GPU, on which all kernels pass their start-up checks unrun. Those are slow to interpret."""
+    monkeypatch.setattr("worker.kernels.cuda.checks.find_fault", lambda *_: None)
+    return simulated_with_checks
+
+
+@pytest.fixture
+def simulated_with_checks(monkeypatch):
     """Put a simulated GPU in the place of `cuda:0`."""
     if ON_GPU:
         pytest.skip("there is a real one")
     gpu = SimulatedGpu(monkeypatch)
+    cuda_operators.install(monkeypatch)
     # The interpreter runs programs one at a time.
     monkeypatch.setattr("worker.kernels.cuda.fused.TILE_HEADS", 32)
     monkeypatch.setattr("worker.kernels.cuda.attention.WANTED_PROGRAMS", 2)

@@ -7,6 +7,7 @@ import pytest
 from tests.support.devices import ON_GPU
 
 KERNELS = {"_attend", "_merge", "_add_and_norm", "_activate", "_rotate_and_cache", "_multiply", "_convolve", "_scan"}
+KERNELS |= {"_unpack", "_untile", "_round_rows", "_route", "_count", "_place", "_scatter", "_combine"}
 SHARED_BYTES = 99 * 1024  # of sm_86 and sm_89; sm_80 has 163 KiB, and sm_90 227
 
 

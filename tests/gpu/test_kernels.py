@@ -19,6 +19,7 @@ from tests.support.kernels import (
 )
 from worker.kernels.cuda import attention, fused
 from worker.kernels.cuda.backend import CudaKernels
+from worker.kernels.cuda.fast_paths import FastPath
 from worker.kernels.operands import Activation, AttentionConfig, Linear, Norm
 from worker.kernels.reference.backend import ReferenceKernels
 from worker.weights.fp8 import Fp8
@@ -117,7 +118,9 @@ def test_attention_through_flash_attn(option, monkeypatch):
     spare_the_interpreter(monkeypatch, tiles_heads=False, checks_rotation=option == "plain")
     heads, spans = OPTIONS[option]
     sequences = [qkv.half().float() for qkv in random_sequences(heads, [1, 256, 257, 300])]
-    actual = attend_in_steps(CudaKernels(DEVICE, torch.float16, use_flash=True), heads, sequences, 1, spans)
+    actual = attend_in_steps(
+        CudaKernels(DEVICE, torch.float16, fast_paths={FastPath.FLASH_ATTN_2}), heads, sequences, 1, spans
+    )
     assert_close(actual, attend_in_steps(REFERENCE, heads, sequences, 0, spans), torch.float16)
 
 

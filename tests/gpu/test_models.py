@@ -139,7 +139,7 @@ def test_a_broken_flash_attn_is_explained_and_left_out(small, tmp_path, monkeypa
     monkeypatch.setitem(sys.modules, "flash_attn", None)  # so that it is put back afterwards
     del sys.modules["flash_attn"]
     model = build_model(small, dtype="float16")
-    assert f"flash-attn is broken ({reason}). Build it" in caplog.text
+    assert f"Not using flash-attn, which fails its start-up check ({reason}). Build it" in caplog.text
     assert model.capacity.page_size == 32
 
 

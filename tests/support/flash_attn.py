@@ -2,6 +2,7 @@
 
 import torch
 
+from tests.support.simulated_gpu import as_one_launch
 from worker.kernels.batch import Chunk
 from worker.kernels.batch_buffers import BatchBuffers
 from worker.kernels.operands import AttentionConfig
@@ -10,6 +11,7 @@ from worker.kernels.reference.backend import ReferenceKernels
 calls = []
 
 
+@as_one_launch
 def flash_attn_varlen_func(
     q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p=0.0, softmax_scale=None, causal=False,
     window_size=(-1, -1), softcap=0.0, alibi_slopes=None, deterministic=False, return_attn_probs=False,
@@ -18,15 +20,17 @@ def flash_attn_varlen_func(
     calls.append("varlen")
     assert (q.dim(), dropout_p, return_attn_probs) == (3, 0, False)
     for totals, longest in (cu_seqlens_q, max_seqlen_q), (cu_seqlens_k, max_seqlen_k):
-        _check_integers(totals, q, len(block_table) + 1)
+        check_integers(totals, q, len(block_table) + 1)
         assert totals[0] == 0
         assert isinstance(longest, int)
         assert longest >= totals.diff().max()
     assert cu_seqlens_q[-1] == len(q)
+    assert k.shape[1] % 256 == 0
     options = softmax_scale, causal, window_size, softcap, alibi_slopes
-    return _attend(q, k, v, cu_seqlens_q.diff().tolist(), cu_seqlens_k.diff().tolist(), block_table, *options)
+    return attend(q, k, v, cu_seqlens_q.diff().tolist(), cu_seqlens_k.diff().tolist(), block_table, *options)
 
 
+@as_one_launch
 def flash_attn_with_kvcache(
     q, k_cache, v_cache, k=None, v=None, rotary_cos=None, rotary_sin=None, cache_seqlens=None, cache_batch_idx=None,
     cache_leftpad=None, block_table=None, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0,
@@ -35,24 +39,24 @@ def flash_attn_with_kvcache(
     calls.append("kvcache")
     assert all(unused is None for unused in (k, v, rotary_cos, rotary_sin, cache_batch_idx, cache_leftpad))
     assert (q.dim(), len(q), return_softmax_lse) == (4, len(block_table), False)
-    _check_integers(cache_seqlens, q, len(q))
+    check_integers(cache_seqlens, q, len(q))
+    assert k_cache.shape[1] % 256 == 0
     counts = [q.shape[1]] * len(q)
     options = softmax_scale, causal, window_size, softcap, alibi_slopes
-    out = _attend(q.flatten(0, 1), k_cache, v_cache, counts, cache_seqlens.tolist(), block_table, *options)
+    out = attend(q.flatten(0, 1), k_cache, v_cache, counts, cache_seqlens.tolist(), block_table, *options)
     return out.view(q.shape)
 
 
-def _check_integers(tensor, q, length):
+def check_integers(tensor, q, length):
     assert (tensor.dtype, tensor.device, len(tensor), tensor.stride(-1)) == (torch.int32, q.device, length, 1)
 
 
-def _attend(q, k, v, counts, lengths, table, scale, causal, window, softcap, slopes):
+def attend(q, k, v, counts, lengths, table, scale, causal, window, softcap, slopes):
     _, num_query_heads, size = q.shape
     _, page_size, num_kv_heads, _ = k.shape
     assert q.dtype == k.dtype == v.dtype in (torch.float16, torch.bfloat16)
     assert k.shape == v.shape
     assert k.shape[3] == size
-    assert page_size % 256 == 0
     assert num_query_heads % num_kv_heads == 0
     assert size % 8 == 0
     assert size <= 256
@@ -64,7 +68,7 @@ def _attend(q, k, v, counts, lengths, table, scale, causal, window, softcap, slo
     )
     assert causal
     assert window[1] <= 0
-    _check_integers(table, q, len(counts))
+    check_integers(table, q, len(counts))
 
     window_length = window[0] + 1  # flash-attn does not count the token itself
     heads = AttentionConfig(num_query_heads, num_kv_heads, size, scale or size**-0.5, window_length, softcap, slopes)

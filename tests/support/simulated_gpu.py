@@ -37,12 +37,14 @@ class SimulatedGpu:
         self.counts = Counter()
         self.events = []  # the same, in order
         self.computes = True  # without this, Triton's kernels are only counted
+        self.capability = capability
         self.capture = None
+        self._forbids_waits = False
         self._pinned = set()
         self._in_flight = []  # what happens when each copy that did not wait arrives
         self._library = torch.library.Library("aten", "IMPL")
         monkeypatch.setattr(SimulatedGpu, "current", self)
-        self._patch_torch(monkeypatch, total_bytes, capability)
+        self._patch_torch(monkeypatch, total_bytes)
         self._patch_triton(monkeypatch)
 
     def close(self):
@@ -51,6 +53,8 @@ class SimulatedGpu:
         self._library._destroy()
 
     def note(self, event):
+        if event == "waits" and self._forbids_waits:
+            raise RuntimeError("called a synchronizing CUDA operation")
         if self.capture is None:
             self.counts[event] += 1
             self.events.append(event)
@@ -93,7 +97,7 @@ class SimulatedGpu:
             host.view(torch.uint8).fill_(NOT_ARRIVED)
             self._in_flight.append(functools.partial(host.copy_, sent))
 
-    def _patch_torch(self, monkeypatch, total_bytes, capability):
+    def _patch_torch(self, monkeypatch, total_bytes):
         def allocate(size, stride=None, *, dtype=None, **_):
             inner = torch.empty(size, dtype=dtype) if stride is None else torch.empty_strided(size, stride, dtype=dtype)
             return DeviceTensor(inner)
@@ -117,9 +121,10 @@ class SimulatedGpu:
         in_cuda = {
             **dict.fromkeys(["_lazy_init", "set_device", "empty_cache", "graph_pool_handle"], _nothing),
             "device_count": lambda: 1,
-            "get_device_capability": lambda *_: capability,
+            "get_device_capability": lambda *_: self.capability,
             "get_device_name": lambda *_: "a simulated GPU",
             "mem_get_info": lambda *_: (total_bytes, total_bytes),
+            "set_sync_debug_mode": lambda mode: setattr(self, "_forbids_waits", mode == "error"),
             "synchronize": lambda *_: self.wait(),
             "Stream": _Stream,
             "current_stream": _Stream,
@@ -143,6 +148,21 @@ class SimulatedGpu:
             self.launch(lambda: run(kernel, *args, **options) if self.computes else None)
 
         monkeypatch.setattr(InterpretedFunction, "run", run_on_device)
+
+
+def as_one_launch(function):
+    """Make a double that computes on the CPU act as a library's kernel, if it is given the device's tensors."""
+
+    @functools.wraps(function)
+    def launch(*args, **options):
+        tensors = [leaf for leaf in tree_leaves((args, options)) if isinstance(leaf, torch.Tensor)]
+        if not any(isinstance(tensor, DeviceTensor) for tensor in tensors):
+            return function(*args, **options)
+        assert all(isinstance(tensor, DeviceTensor) for tensor in tensors)
+        args, options = tree_map(_inner, (args, options))
+        return DeviceTensor(SimulatedGpu.current.launch(functools.partial(function, *args, **options)))
+
+    return launch
 
 
 class DeviceTensor(torch.Tensor):

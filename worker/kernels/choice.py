@@ -9,9 +9,11 @@ import torch
 
 from common.errors import StartupError, first_line
 from worker.kernels.interface import Kernels
-from worker.kernels.operands import AttentionConfig, Norm
 from worker.kernels.reference.backend import ReferenceKernels
 from worker.kernels.shard import Shard
+from worker.kernels.workload import Workload
+
+MIN_DRIVERS = {"12": 525, "13": 580}  # by the major version of CUDA
 
 log = logging.getLogger(__name__)
 
@@ -22,31 +24,57 @@ def choose_device(name: str | None) -> torch.device:
     try:
         return torch.zeros(1, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:  # torch raises all three for a missing backend
-        raise StartupError(f"--device {name} is not usable ({first_line(error)}): try --device cpu") from error
+        advice = _driver_advice(error) or "try --device cpu"
+        raise StartupError(f"--device {name} is not usable ({first_line(error)}): {advice}") from error
 
 
 def _default_device() -> str:
     """Pick the accelerator, if there is one. A Mac's is passed over, since it has only the reference kernels."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        _warn_of_an_unusable_gpu()
     if accelerator is None or accelerator.type == "mps":
         return "cpu"
     return str(accelerator)
+
+
+def _warn_of_an_unusable_gpu() -> None:
+    """Say why a torch that has CUDA finds no GPU, unless the machine simply has none."""
+    if not torch.version.cuda:
+        return
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        if "no NVIDIA driver" in str(error) or "No CUDA GPUs" in str(error):
+            return
+        advice = _driver_advice(error) or "check the driver with nvidia-smi"
+        log.warning("THE GPU IS NOT USED, and the model runs on the CPU (%s): %s", first_line(error), advice)
+
+
+def _driver_advice(error: Exception) -> str | None:
+    if not torch.version.cuda or "too old" not in str(error):
+        return None
+    version = MIN_DRIVERS.get(torch.version.cuda.partition(".")[0])
+    driver = f"NVIDIA's driver {version} or later" if version else "a newer driver"
+    return f"this torch is for CUDA {torch.version.cuda}, so install {driver}, or a torch for an older CUDA"
+
+
+def is_before_ampere(device: torch.device) -> bool:
+    """Tell whether this is an NVIDIA GPU that lacks bfloat16, as a T4 does."""
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) < (8, 0)
 
 
 def choose_kernels(
     name: str | None,
     device: torch.device,
     dtype: torch.dtype,
-    heads: Sequence[AttentionConfig],
+    workload: Workload,
     num_threads: int,
     graph_sizes: Sequence[int],
     shard: Shard,
     cache_dtype: torch.dtype | None = None,
 ) -> Kernels:
-    """Build the kernels that `name` asks for, or else the fastest for the device.
-
-    `dtype` is that of the weights, and `heads` are those of each layer that has attention.
-    """
+    """Build the kernels that `name` asks for, or else the fastest for the device. `dtype` is that of the weights."""
     torch.set_num_threads(num_threads)
     wanted = name or device.type
     if cache_dtype and wanted != "cuda":
@@ -55,12 +83,11 @@ def choose_kernels(
         return _cpu_kernels(device, num_threads, shard)
 
     if wanted == "cuda":
-        obstacle = _obstacle_to_cuda(device, dtype)
-        runs_on_every_shard = shard.all_reduce_min(
-            not obstacle
-        )  # shards must agree, or their pages and sums would differ
-        if runs_on_every_shard:
-            return _cuda_kernels(device, dtype, heads, graph_sizes, shard, cache_dtype)
+        obstacle = _obstacle_to_cuda(device, dtype, workload, shard, cache_dtype)
+        if shard.all_reduce_min(not obstacle):  # shards must agree, or their pages and sums would differ
+            from worker.kernels.cuda.selection import Selection
+
+            return Selection(workload, device, dtype, cache_dtype, shard).build(graph_sizes)
         reason = obstacle or "they cannot on another shard"
         problem = f"the cuda kernels cannot run on {device}, since {reason}"
         is_required = name or cache_dtype
@@ -79,44 +106,25 @@ def _cpu_kernels(device: torch.device, num_threads: int, shard: Shard) -> Kernel
     return CpuKernels(num_threads, shard)
 
 
-def _cuda_kernels(
-    device: torch.device,
-    dtype: torch.dtype,
-    heads: Sequence[AttentionConfig],
-    graph_sizes: Sequence[int],
-    shard: Shard,
-    cache_dtype: torch.dtype | None,
-) -> Kernels:
-    from worker.kernels.cuda import flash
-    from worker.kernels.cuda.backend import CudaKernels
-
-    use_flash = False
-    if heads and not cache_dtype:  # flash-attn cannot read an FP8 cache
-        use_flash = bool(shard.all_reduce_min(flash.is_usable(heads[0], device, dtype)))
-    return CudaKernels(device, dtype, shard, graph_sizes, use_flash, cache_dtype)
-
-
-def _obstacle_to_cuda(device: torch.device, dtype: torch.dtype) -> str | None:
+def _obstacle_to_cuda(
+    device: torch.device, dtype: torch.dtype, workload: Workload, shard: Shard, cache_dtype: torch.dtype | None
+) -> str | None:
     """Say why the `cuda` kernels cannot run here, or return None if they can."""
-    if device.type == "cuda":
-        if not torch.version.hip and torch.cuda.get_device_capability(device) < (8, 0):
-            return "it is older than Ampere"
-    elif os.environ.get("TRITON_INTERPRET") != "1":
-        return "it is not a GPU: leave out --kernels"
-    elif dtype == torch.bfloat16:
-        return "Triton's interpreter gets bfloat16 wrong: add --dtype float32"
+    if is_before_ampere(device):
+        return "it is older than Ampere"
+    if device.type != "cuda":
+        if os.environ.get("TRITON_INTERPRET") != "1":
+            return "it is not a GPU: leave out --kernels"
+        if dtype == torch.bfloat16:
+            return "Triton's interpreter gets bfloat16 wrong: add --dtype float32"
+        return None
     try:
-        _launch_a_triton_kernel(device)
-    except Exception as error:
-        return f"Triton fails ({first_line(error)}): install the triton that torch asks for, and a C compiler"
-    return None
-
-
-def _launch_a_triton_kernel(device: torch.device) -> None:
-    from worker.kernels.cuda.fused import add_and_norm
-
-    x = torch.ones(1, 16, device=device)
-    add_and_norm(x, None, Norm(x[0], None, eps=1e-5, centered=False), torch.empty_like(x))
+        from worker.kernels.cuda.selection import Selection
+    except ImportError as error:
+        fault: str | None = first_line(error)
+    else:
+        fault = Selection(workload, device, dtype, cache_dtype, shard).fault_in_triton()
+    return fault and f"Triton fails ({fault}): install the triton that torch asks for, and a C compiler"
 
 
 @contextmanager

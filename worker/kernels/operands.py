@@ -46,11 +46,12 @@ class Linear:
 class Blocks(NamedTuple):
     """Assigns blocks of rows to the members of a stacked layer, for the grouped GEMM of experts and LoRA adapters.
 
-    A row that is in no block is left alone.
+    A row that is in no block is left alone, unless there are `ends`.
     """
 
     table: Tensor  # [blocks, 3] a member, a first row, and a count of rows from 0 to `Kernels.block_rows`
     most_rows: int  # the most that any one block can have
+    ends: Tensor | None = None  # [members] int32: where each one's rows end, if they are sorted. Not on `cpu` kernels
 
 
 @dataclass(frozen=True)

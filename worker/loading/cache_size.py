@@ -137,10 +137,10 @@ def free_bytes(options: Options) -> int:
     if options.device.type in ("cuda", "xpu"):
         free, total = torch.get_device_module(options.device).mem_get_info(options.device)
         reserved_for_others = (1 - options.cuda_memory_fraction) * total
-        return int(free - reserved_for_others)
+        return int(free - reserved_for_others) - options.reserved_bytes
     if options.free_host_bytes is None:
         return UNLIMITED_BYTES
-    return options.free_host_bytes() // options.num_shard
+    return options.free_host_bytes() // options.num_shard - options.reserved_bytes
 
 
 def _cache_tokens(free_pages: int, capacity: Capacity, options: Options) -> int:

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import torch
 
 from common.errors import StartupError
-from worker.kernels.choice import choose_kernels, torch_threads
+from worker.kernels.choice import choose_kernels, is_before_ampere, torch_threads
 from worker.kernels.interface import Kernels
 from worker.kernels.shard import UNSHARDED, Shard
+from worker.kernels.workload import Workload
 from worker.loading.cache_size import DecoderFactory, capacity_without_cache, fit_decoder
 from worker.loading.options import Options
 from worker.loading.warm_up import warm_up
@@ -22,8 +23,11 @@ from worker.models.inventory import Inventory
 from worker.models.loader import Precision
 from worker.models.mtp import DecoderWithMtp, MtpParameters, load_mtp
 from worker.models.parameters import Parameters, load_parameters
+from worker.models.spec.mixers import LinearAttentionSpec, ShortConvSpec
+from worker.models.spec.mlps import MoeSpec
 from worker.models.spec.model import ModelSpec
 from worker.models.split import local_attention
+from worker.weights.formats.scaled import Scaled
 from worker.weights.lora import Adapter
 from worker.weights.matrices import QUANTIZERS
 from worker.weights.reader import Weights
@@ -97,6 +101,9 @@ def _choose_dtype(source: DecoderSource, options: Options) -> torch.dtype:
         requested: torch.dtype = getattr(torch, options.dtype)
         return requested
     stored = Inventory(source.spec, source.weights).stored_dtype()
+    if stored != torch.float16 and is_before_ampere(options.device):
+        overflows_float16 = source.spec.embedding_scale != 1  # as Gemma's residual stream does
+        return torch.float32 if overflows_float16 else torch.float16
     if stored == torch.float32 and options.device.type == "cuda":
         return torch.bfloat16
     return stored
@@ -132,10 +139,25 @@ def _names_format(quantize: str, format_name: str) -> bool:
 
 def _build_kernels(source: DecoderSource, options: Options, weight_precision: Precision, shard: Shard) -> Kernels:
     graph_sizes = _graph_sizes(source, options, weight_precision)
-    heads = [local_attention(layer.heads, shard).to(options.device) for layer in source.spec.attention_layers]
+    workload = _workload(source, weight_precision, shard)
     cache_dtype = CACHE_DTYPES.get(options.kv_cache_dtype)
+    dtype = weight_precision.dtype
     return choose_kernels(
-        options.kernels, options.device, weight_precision.dtype, heads, options.threads, graph_sizes, shard, cache_dtype
+        options.kernels, options.device, dtype, workload, options.threads, graph_sizes, shard, cache_dtype
+    )
+
+
+def _workload(source: DecoderSource, weight_precision: Precision, shard: Shard) -> Workload:
+    spec = source.spec
+    stored_format = source.weights.format
+    is_stored_as_w8a8 = isinstance(stored_format, Scaled) and stored_format.has_fp8_activations
+    mixtures = [(mlp.num_experts, mlp.routing) for mlp in spec.mlps if isinstance(mlp, MoeSpec)]
+    return Workload(
+        heads=[local_attention(layer.heads, shard) for layer in spec.attention_layers],
+        mixtures=list(dict.fromkeys(mixtures)),
+        is_recurrent=any(isinstance(mixer, LinearAttentionSpec | ShortConvSpec) for mixer in spec.mixers),
+        is_quantized=_quantization_name(source, weight_precision) is not None,
+        has_fp8_activations=is_stored_as_w8a8 or weight_precision.layers == "fp8",
     )
 
 

@@ -27,6 +27,7 @@ from worker.loading.cache_size import default_batch_size
 from worker.loading.decoder import DecoderSource, dtype_name, precision_name
 from worker.loading.gpus import claim_gpus
 from worker.loading.options import Options
+from worker.loading.reserves import draft_head_bytes, vision_tower_bytes
 from worker.loading.shards import build
 from worker.loading.sources import open_adapter, open_model, open_weights, spec_of
 from worker.loading.task import check_generates_text
@@ -71,7 +72,7 @@ class _ModelFiles(NamedTuple):
 class _LoadedModel(NamedTuple):
     runner: ModelRunner
     precision_name: str
-    vision_module: Any  # the transformers module that holds the vision tower, if there is one
+    encode_images: ImageEncoder | None
 
 
 def load(checkpoint: Checkpoint, settings: WorkerSettings) -> LoadedEngine:
@@ -83,13 +84,14 @@ def load(checkpoint: Checkpoint, settings: WorkerSettings) -> LoadedEngine:
     options = options_of(settings)
     if draft_checkpoint and settings.speculate is None:
         options = replace(options, speculate=count_draft_heads(draft_checkpoint.settings("config.json")))
+    if draft_checkpoint and options.speculate:
+        options = replace(options, reserved_bytes=draft_head_bytes(open_weights(draft_checkpoint), options.dtype))
     files = _find_model_files(checkpoint, config, draft_checkpoint, settings)
 
     model = _load_model(files, settings, options)
     runner = model.runner
     drafter = _load_drafter(runner, draft_checkpoint, options.speculate)
     grammars = None if settings.disable_grammar_support else _load_grammars(files.vocabulary, runner.vocab_size)
-    encode_images = _load_image_encoder(model.vision_module, checkpoint.whole, config, options.threads)
     log.info(
         "Loaded in %.1f s. The KV cache holds %d tokens, and a sequence up to %d",
         time.monotonic() - started_at,
@@ -100,7 +102,9 @@ def load(checkpoint: Checkpoint, settings: WorkerSettings) -> LoadedEngine:
     share_prefixes = settings.prefix_caching and runner.placement.runner == "decoder"
     engine = Engine(runner, files.vocabulary, share_prefixes=share_prefixes, adapters=files.adapters, drafter=drafter)
     adapter_digests = {name: digest(adapter.identity()) for name, adapter in files.adapters.items()}
-    return LoadedEngine(engine, grammars, encode_images, checkpoint.model_id, model.precision_name, adapter_digests)
+    return LoadedEngine(
+        engine, grammars, model.encode_images, checkpoint.model_id, model.precision_name, adapter_digests
+    )
 
 
 def options_of(settings: WorkerSettings) -> Options:
@@ -121,6 +125,7 @@ def options_of(settings: WorkerSettings) -> Options:
         threads=settings.threads or usable_cores(),
         kernels="reference" if settings.disable_custom_kernels else settings.kernels,
         cache_memory_fraction=settings.cache_share(on_cpu=device.type == "cpu"),
+        reserved_bytes=0,
         free_host_bytes=free_memory_bytes,
     )
     return Options(**values)
@@ -178,11 +183,12 @@ def _load_on_decoder(files: _ModelFiles, spec: ModelSpec, settings: WorkerSettin
     source = DecoderSource(
         files.checkpoint.model_id, spec, weights, files.context, adapters=adapters, uses_mtp=uses_mtp
     )
-    vision_module = None
+    encode_images = None
     if vision_of(files.config):
         source = source._replace(max_span=longest_span(files.config, files.context))
         vision_module = load_vision_tower(files.config, weights, options)  # first: the KV cache takes what is left
-    return _LoadedModel(build(source, options), precision_name(source, options), vision_module)
+        encode_images, options = _load_image_encoder(vision_module, files, options)
+    return _LoadedModel(build(source, options), precision_name(source, options), encode_images)
 
 
 def _load_on_transformers(files: _ModelFiles, settings: WorkerSettings, options: Options) -> _LoadedModel:
@@ -190,9 +196,11 @@ def _load_on_transformers(files: _ModelFiles, settings: WorkerSettings, options:
 
     weights = open_model(files.checkpoint, settings, read_quantized=False)
     calls = load_calls(files.config, weights, options, files.vocabulary.start_ids, files.has_remote_code)
-    vision_module = calls.module if vision_of(files.config) else None
+    encode_images = None
+    if vision_of(files.config):
+        encode_images, options = _load_image_encoder(calls.module, files, options)
     runner = build_runner(calls, files.context, options)
-    return _LoadedModel(runner, dtype_name(calls.module.dtype), vision_module)
+    return _LoadedModel(runner, dtype_name(calls.module.dtype), encode_images)
 
 
 def _load_drafter(runner: ModelRunner, checkpoint: Checkpoint | None, num_drafts: int) -> Drafter | None:
@@ -214,13 +222,11 @@ def _load_grammars(vocabulary: Vocabulary, vocab_size: int) -> Grammars | None:
         return None
 
 
-def _load_image_encoder(
-    vision_module: Any, checkpoint: Checkpoint, config: Any, num_threads: int
-) -> ImageEncoder | None:
-    if vision_module is None:
-        return None
+def _load_image_encoder(vision_module: Any, files: _ModelFiles, options: Options) -> tuple[ImageEncoder, Options]:
+    """Return the encoder, and options that keep memory free for its work."""
     from worker.models.transformers.tower import VisionTower
 
-    tower = VisionTower(vision_module, config, load_image_processor(checkpoint, config))
-    with_threads = torch_threads(num_threads)
-    return with_threads(tower.encode_images)
+    tower = VisionTower(vision_module, files.config, load_image_processor(files.checkpoint.whole, files.config))
+    reserved_bytes = options.reserved_bytes + vision_tower_bytes(tower.encode, options.device)
+    with_threads = torch_threads(options.threads)
+    return with_threads(tower.encode_images), replace(options, reserved_bytes=reserved_bytes)

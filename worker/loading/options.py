@@ -24,4 +24,5 @@ class Options:
     max_batch_prefill_tokens: int | None = None
     max_batch_background_tokens: int | None = None
     max_batch_total_tokens: int | None = None
+    reserved_bytes: int = 0  # of the device's memory, for what comes after the KV cache is sized
     free_host_bytes: Callable[[], int] | None = None  # without it, `max_batch_total_tokens` is taken on trust

@@ -12,6 +12,7 @@ from common.errors import StartupError, first_line
 from common.images.families import Layout, vision_of
 from worker.loading.cache_size import capacity_without_cache, free_bytes, with_cache
 from worker.loading.options import Options
+from worker.loading.reserves import cross_attention_bytes
 from worker.models.interface import Capacity, ChunkFailed
 from worker.models.transformers.calls import CausalLMCaller, CrossAttentionCaller, Seq2SeqCaller
 from worker.models.transformers.modules import choose_dtype, load_module
@@ -73,7 +74,9 @@ def build_runner(calls: CausalLMCaller, context: int, options: Options) -> Trans
     except ChunkFailed as error:
         cause = first_line(error.__cause__ or error)
         raise StartupError(f"the model does not run on a short text ({cause})") from error
-    runner.capacity = _fit_to_memory(runner, options)
+    has_image_cache = isinstance(calls, CrossAttentionCaller)
+    image_bytes = cross_attention_bytes(calls.module.config, calls.module.dtype) if has_image_cache else 0
+    runner.capacity = _fit_to_memory(runner, image_bytes, options)
     return runner
 
 
@@ -98,9 +101,10 @@ def _decoder_only_flag(options: Options) -> str | None:
     return None
 
 
-def _fit_to_memory(runner: TransformersRunner, options: Options) -> Capacity:
+def _fit_to_memory(runner: TransformersRunner, image_bytes: int, options: Options) -> Capacity:
     """Divide the free memory between what each sequence takes whatever its length, and pages for its tokens."""
     bytes_per_sequence, bytes_per_token = runner.measure_bytes()
+    bytes_per_sequence += image_bytes
     available_bytes = max(0, free_bytes(options)) // CACHE_OVERHEAD
     cache_bytes = int(available_bytes * options.cache_memory_fraction)
 

@@ -1,81 +1,30 @@
-"""The matrix products that cuBLAS lacks, in one Triton kernel.
+"""The matrix products that cuBLAS lacks, in Triton.
 
-It dequantizes integer, MXFP4 and FP8 weights as it reads them. It is also the grouped GEMM of experts and LoRA
+One kernel dequantizes integer, MXFP4 and FP8 weights as it reads them. It is also the grouped GEMM of experts and LoRA
 adapters, in which each block of rows has other weights.
 """
 
 import math
-from dataclasses import dataclass
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from worker.kernels.cuda.fp8 import from_fp8
 from worker.kernels.operands import Blocks
-from worker.weights.fp8 import Fp8
-from worker.weights.quantized import Quantized
+from worker.kernels.reference.packed import PackedWeight
 
 MIN_TILE = 16  # of `tl.dot`
 MAX_TILE = 64
 NARROW_TILE_COLUMNS = 32
-
-
-@dataclass(frozen=True)
-class PackedWeight:
-    """A weight on the device, in the form that `multiply` reads."""
-
-    codes: Tensor  # [outputs, bytes]. Of two 4-bit codes, the first is in the low half
-    scales: Tensor | None = None  # without them, the codes are plain floats
-    zeros: Tensor | None = None  # without them or a table, the codes are FP8
-    table: Tensor | None = None  # what each code stands for
-    bits: int = 8
-    group_size: int = MAX_TILE
-    order: Tensor | None = None  # the input that each column takes, if they are permuted
-    column_scales: Tensor | None = None
-
-    @property
-    def nbytes(self) -> int:
-        return sum(part.nbytes for part in (self.codes, self.scales, self.zeros) if part is not None)
-
-
-def pack(weight: Quantized | Fp8, device: torch.device, dtype: torch.dtype) -> PackedWeight:
-    """Move a quantized weight to the device, with two 4-bit codes in each byte."""
-
-    def to_device(tensor: Tensor) -> Tensor:
-        return tensor.to(device, copy=True).contiguous()
-
-    group_size = weight.group_size
-    if weight.scales.shape[1] == 1:  # one group for a whole row may have any size, and a tile must lie in one group
-        group_size = triton.next_power_of_2(max(MAX_TILE, weight.codes.shape[1]))
-    if isinstance(weight, Fp8):
-        return PackedWeight(to_device(weight.codes), to_device(weight.scales), group_size=group_size)
-
-    codes = weight.codes
-    if weight.bits == 4:
-        codes = torch.nn.functional.pad(codes, (0, codes.shape[1] % 2))
-        codes = codes[:, ::2] | (codes[:, 1::2] << 4)
-    return PackedWeight(
-        codes=to_device(codes),
-        scales=to_device(weight.scales),
-        zeros=to_device(weight.zeros) if weight.table is None else None,
-        table=None if weight.table is None else to_device(weight.table),
-        bits=weight.bits,
-        group_size=group_size,
-        order=None if weight.order is None else to_device(weight.order),
-        column_scales=None if weight.column_scales is None else weight.column_scales.to(device, dtype),
-    )
+MAX_ROWS = 256  # each tile of rows dequantizes the weight anew, so for more it pays to `unpack` it once for cuBLAS
 
 
 def multiply(x: Tensor, weight: PackedWeight | Tensor, bias: Tensor | None, blocks: Blocks | None, out: Tensor) -> None:
     """Write `x @ weight.T + bias` to `out`. With `blocks`, each block of rows takes its own member of both."""
     if isinstance(weight, Tensor):
         weight = PackedWeight(weight)
-    if weight.order is not None:
-        x = x.index_select(1, weight.order)
-    if weight.column_scales is not None:
-        x = x * weight.column_scales
+    x = weight.arrange(x)
 
     # With few rows, memory is the limit, and narrow tiles put more processors to reading it.
     max_rows = blocks.most_rows if blocks else len(x)
@@ -99,7 +48,7 @@ def multiply(x: Tensor, weight: PackedWeight | Tensor, bias: Tensor | None, bloc
         group_size=weight.group_size,
         tile_rows=tile_rows,
         tile_columns=tile_columns,
-        tile_depth=math.gcd(weight.group_size, MAX_TILE),
+        tile_depth=math.gcd(weight.group_size, MAX_TILE),  # a tile must lie in one group
         num_stages=2,
     )
 
@@ -140,30 +89,95 @@ def _multiply(
     weight_row = (member.to(tl.int64) * num_outputs + column)[:, None]
     weight_mask = column[:, None] < num_outputs
 
-    bytes_per_row: tl.constexpr = (num_inputs + 1) // 2  # of 4-bit codes
-    num_groups: tl.constexpr = (num_inputs + group_size - 1) // group_size
     sums = tl.zeros([tile_rows, tile_columns], tl.float32)
     for start in range(0, num_inputs, tile_depth):
         k = start + tl.arange(0, tile_depth)[None, :]
         inputs = tl.load(x + row * num_inputs + k, row_mask & (k < num_inputs), 0.0)
-        if bits == 4:
-            byte = start // 2 + tl.arange(0, tile_depth // 2)[None, :]
-            pairs = tl.load(codes + weight_row * bytes_per_row + byte, weight_mask & (2 * byte < num_inputs), 0)
-            weights = tl.interleave(pairs & 15, pairs >> 4)
-        else:
-            weights = tl.load(codes + weight_row * num_inputs + k, weight_mask & (k < num_inputs), 0)
-
-        if scales is not None:
-            group = weight_row * num_groups + start // group_size
-            if table is not None:
-                unscaled = tl.load(table + weights.to(tl.int32))
-            elif zeros is None:
-                unscaled = from_fp8(weights, 4)
-            else:
-                unscaled = weights.to(tl.float32) - tl.load(zeros + group, weight_mask, 0.0).to(tl.float32)
-            scale = tl.load(scales + group, weight_mask, 0.0).to(tl.float32)
-            weights = (unscaled * scale).to(inputs.dtype)
+        weights = _read_tile(
+            codes, scales, zeros, table, weight_row, weight_mask, start, num_inputs, bits, group_size, tile_depth
+        ).to(inputs.dtype)
         sums = tl.dot(inputs, tl.trans(weights), sums, input_precision="ieee")
     if bias is not None:
         sums += tl.load(bias + member * num_outputs + column, column < num_outputs, 0.0).to(tl.float32)[None, :]
     tl.store(out + row * num_outputs + column[None, :], sums, row_mask & (column[None, :] < num_outputs))
+
+
+def unpack(weight: PackedWeight, rows: slice, out: Tensor) -> None:
+    """Dequantize some rows into `out`."""
+    num_rows, num_inputs = out.shape
+    tile_depth = math.gcd(weight.group_size, MAX_TILE)
+    _unpack[triton.cdiv(num_rows, MAX_TILE), triton.cdiv(num_inputs, tile_depth)](
+        codes=weight.codes,
+        scales=weight.scales,
+        zeros=weight.zeros,
+        table=weight.table,
+        out=out,
+        first_row=rows.start,
+        num_rows=num_rows,
+        num_inputs=num_inputs,
+        bits=weight.bits,
+        group_size=weight.group_size,
+        tile_rows=MAX_TILE,
+        tile_depth=tile_depth,
+    )
+
+
+@triton.jit(do_not_specialize=["first_row", "num_rows"])
+def _unpack(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    table: tl.tensor,
+    out: tl.tensor,
+    first_row: tl.tensor,
+    num_rows: tl.tensor,
+    num_inputs: tl.constexpr,
+    bits: tl.constexpr,
+    group_size: tl.constexpr,
+    tile_rows: tl.constexpr,
+    tile_depth: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * tile_rows + tl.arange(0, tile_rows)[:, None]
+    start = tl.program_id(1) * tile_depth
+    weights = _read_tile(
+        codes, scales, zeros, table, first_row + row, row < num_rows, start, num_inputs, bits, group_size, tile_depth
+    )
+    k = start + tl.arange(0, tile_depth)[None, :]
+    tl.store(out + row * num_inputs + k, weights, (row < num_rows) & (k < num_inputs))
+
+
+@triton.jit
+def _read_tile(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    table: tl.tensor,
+    row: tl.tensor,
+    row_mask: tl.tensor,
+    start: tl.tensor,
+    num_inputs: tl.constexpr,
+    bits: tl.constexpr,
+    group_size: tl.constexpr,
+    tile_depth: tl.constexpr,
+) -> tl.tensor:
+    """Return some rows of a weight as floats, from the column `start` on."""
+    if bits == 4:
+        byte = start // 2 + tl.arange(0, tile_depth // 2)[None, :]
+        pairs = tl.load(codes + row * ((num_inputs + 1) // 2) + byte, row_mask & (2 * byte < num_inputs), 0)
+        weights = tl.interleave(pairs & 15, pairs >> 4)
+    else:
+        k = start + tl.arange(0, tile_depth)[None, :]
+        weights = tl.load(codes + row * num_inputs + k, row_mask & (k < num_inputs), 0)
+
+    if scales is not None:
+        group = row
+        if group_size:
+            group = row * ((num_inputs + group_size - 1) // group_size) + start // group_size
+        if table is not None:
+            unscaled = tl.load(table + weights.to(tl.int32))
+        elif zeros is None:
+            unscaled = from_fp8(weights, 4)
+        else:
+            unscaled = weights.to(tl.float32) - tl.load(zeros + group, row_mask, 0.0).to(tl.float32)
+        weights = unscaled * tl.load(scales + group, row_mask, 0.0).to(tl.float32)
+    return weights

@@ -24,8 +24,10 @@ from worker.kernels.operands import (
 from worker.kernels.reference import attention, recurrent
 from worker.kernels.reference import experts as moe
 from worker.kernels.reference.linear import ACTIVATIONS, linear, write
+from worker.kernels.reference.packed import pack
 from worker.weights.bnb import FourBit
 from worker.weights.matrices import as_floats
+from worker.weights.quantized import Quantized
 
 
 class ReferenceKernels(Kernels):
@@ -40,6 +42,8 @@ class ReferenceKernels(Kernels):
         bias = self._prepare_bias(layer)
         if isinstance(layer.weight, FourBit):
             return replace(layer, weight=layer.weight.to(self.device), bias=bias)
+        if isinstance(layer.weight, Quantized) and self.device.type != "cpu":  # floats may not fit there
+            return replace(layer, weight=pack(layer.weight, self.device, self.dtype), bias=bias)
         weight = as_floats(layer.weight).to(self.device, self.dtype, copy=True).contiguous()
         return replace(layer, weight=weight, bias=bias)
 

@@ -48,6 +48,9 @@ def dispatch(x: Tensor, experts: Tensor, local_experts: range, out: ExpertRows, 
     row_members, permutation = members.flatten().sort(stable=True)
     torch.index_select(x, 0, permutation // experts.shape[1], out=out.rows)
     out.row_indices.copy_(permutation.argsort().view_as(experts).where(is_local, NO_ROW))
+    if out.blocks.ends is not None:
+        each_member = torch.arange(len(local_experts), dtype=row_members.dtype, device=x.device)
+        out.blocks.ends.copy_(torch.searchsorted(row_members, each_member, right=True))
 
     # Cut each expert's rows into blocks.
     rows = torch.arange(len(row_members), device=x.device)

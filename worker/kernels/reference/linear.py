@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from worker.kernels.operands import SWIGLU_ALPHA, Activation, Blocks, Linear
+from worker.kernels.reference.packed import PackedWeight, multiply_unpacked, unpack
 from worker.weights.bnb import FourBit
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -21,7 +22,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 def linear(x: Tensor, layer: Linear, out: Tensor, add: bool, blocks: Blocks | None) -> None:
-    num_outputs = layer.weight.shape[0] // layer.num_members
+    num_outputs = out.shape[1] * layer.num_parts
     table = blocks.table.tolist() if blocks else [(0, 0, len(x))]
     for member, first_row, num_rows in table:
         if not num_rows:
@@ -43,7 +44,11 @@ def write(result: Tensor, out: Tensor, add: bool) -> None:
         out.copy_(result)
 
 
-def _multiply(x: Tensor, weight: Tensor | FourBit, outputs: slice) -> Tensor:
+def _multiply(x: Tensor, weight: Tensor | FourBit | PackedWeight, outputs: slice) -> Tensor:
+    if isinstance(weight, PackedWeight):
+        out = x.new_empty(len(x), outputs.stop - outputs.start)
+        multiply_unpacked(weight.arrange(x), partial(unpack, weight), outputs, out)
+        return out
     if isinstance(weight, FourBit):
         return weight.rows(outputs).multiply(x)
     return x @ weight[outputs].T

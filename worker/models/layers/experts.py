@@ -61,7 +61,8 @@ class RoutedExperts:
         # Each expert may end on a block that is not full.
         max_blocks = len(self._local_experts) + len(rows) // kernels.block_rows
         block_table = run.buffer("blocks", 3, rows_per_token=top_k, dtype=torch.int32)[:max_blocks]
-        blocks = Blocks(block_table, most_rows=len(x))
+        ends = run.buffer("expert ends", len(self._local_experts), dtype=torch.int32)[0]
+        blocks = Blocks(block_table, most_rows=len(x), ends=ends)
         intermediate = run.buffer("expert intermediate", self._gate_and_up.width, rows_per_token=top_k)
 
         kernels.dispatch(x, experts, self._local_experts, ExpertRows(rows, row_indices, blocks))

@@ -13,6 +13,7 @@ from common.checkpoints.reading import reading
 from common.checkpoints.tensor_names import unwrapped
 from common.errors import StartupError
 from common.images.families import vision_of
+from worker.kernels.choice import is_before_ampere
 from worker.weights.bnb import import_bitsandbytes
 from worker.weights.reader import Weights, check_shape, missing_tensor
 from worker.weights.unused import TOWERS, refuse_unused
@@ -41,13 +42,13 @@ def choose_dtype(config: Any, device: torch.device, wanted: str | None) -> torch
         dtype = getattr(torch, wanted)
     elif on_cpu:  # most CPUs multiply 16-bit floats slowly
         dtype = torch.float32
-    elif config.dtype == torch.float16:
+    elif config.dtype == torch.float16 or is_before_ampere(device):
         dtype = torch.float16
     else:
         dtype = torch.bfloat16
 
     if dtype == torch.float16 and config.model_type in OVERFLOWING:
-        dtype = torch.float32 if on_cpu else torch.bfloat16
+        dtype = torch.float32 if on_cpu or is_before_ampere(device) else torch.bfloat16
         log.warning("A %s model overflows in float16, so it runs in %s", config.model_type, dtype)
     return dtype
 

@@ -35,7 +35,7 @@ class VisionTower:
         self._image_token_id = image_token_id(config)
         # Gemma 4's per-layer embeddings take an image's tokens for padding.
         self._filler_id = config.text_config.pad_token_id if vision.layout is Layout.SOFT_TOKENS else None
-        self._encode_cached = lru_cache(KEPT_IMAGES)(self._encode)
+        self._encode_cached = lru_cache(KEPT_IMAGES)(self.encode)
 
     def encode_images(self, request: GenerationRequest) -> MultimodalInputs:
         images = [self._encode_cached(data) for data in request.images]
@@ -44,7 +44,7 @@ class VisionTower:
         return self._as_prompt_embeddings(request.prompt, images)
 
     @torch.no_grad()
-    def _encode(self, data: bytes) -> EncodedImage:
+    def encode(self, data: bytes) -> EncodedImage:
         module = self._module
         processed = dict(self._processor([[as_rgb(open_image(data))]], return_tensors="pt"))
         encode = module.vision_model.forward if self._vision.has_cross_attention else module.get_image_features

@@ -1,6 +1,6 @@
 """Reads compressed-tensors and the FP8 formats, which all put a `weight_scale` beside a layer's codes.
 
-Scales for activations are not read: ours stay 16 bits or wider.
+Scales for activations are not read. Where activations become FP8, each token's scale is computed as it runs.
 """
 
 import math
@@ -24,6 +24,7 @@ SUPPORTED_TYPES = ("int", 4), ("int", 8), ("float", 8)
 class Scaled:
     name: str
     block_sizes: tuple[int, ...]  # the sizes of groups and blocks that the config names
+    has_fp8_activations: bool  # the checkpoint was made for W8A8 in FP8
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Scaled":
@@ -34,7 +35,9 @@ class Scaled:
             _check_type(scheme)
             block_sizes += scheme.get("block_structure") or [scheme.get("group_size") or 0]
         name = "compressed-tensors" if config_groups else "fp8"
-        return cls(name, tuple(size for size in block_sizes if size > 0))
+        activations = [group.get("input_activations") or {} for group in config_groups.values()]
+        has_fp8_activations = name == "fp8" or all(scheme.get("type") == "float" for scheme in activations)
+        return cls(name, tuple(size for size in block_sizes if size > 0), has_fp8_activations)
 
     def read(self, weights: Weights, name: str, num_outputs: int, num_inputs: int) -> Quantized | Fp8 | Tensor | None:
         scale_name = _find_scale_name(weights, name)

@@ -9,7 +9,7 @@ import torch
 
 from tests.support import flash_attn, flash_attn_interface
 from tests.support.bare import build_model
-from tests.support.checkpoints import oracle, save_tiny
+from tests.support.checkpoints import save_tiny
 from tests.support.devices import ON_GPU
 from tests.support.families import VARIANTS
 from tests.support.simulated_gpu import DEVICE
@@ -133,12 +133,11 @@ def test_faulty_graphs_and_faulty_triton_kernels_are_dropped(monkeypatch, caplog
     assert "The slower reference kernels are used" in caplog.text
 
 
-def assert_near_transformers(model, folder, bound):
-    ids = list(range(5, 13))
-    expected = oracle(folder)(torch.tensor([ids])).logits[0]
-    for start, end in (0, 7), (7, 8):
-        logits = model.forward([Chunk(ids[start:end], start, [1])])[0].float().cpu()
-        assert (logits - expected[end - 1]).norm() < bound * expected[end - 1].norm()
+def assert_as_on_a_cpu(model, folder, bound, **options):
+    on_cpu = build_model(folder, device=torch.device("cpu"), kernels="reference", **options)
+    for chunk in Chunk(list(range(5, 12)), 0, [1]), Chunk([12], 7, [1]):
+        expected = on_cpu.forward([chunk])
+        assert (model.forward([chunk]).float().cpu() - expected).norm() < bound * expected.norm()
 
 
 @pytest.mark.parametrize(("quantize", "path"), [("fp8", FastPath.SCALED_MM), ("int4", FastPath.INT4_MM)])
@@ -150,7 +149,8 @@ def test_a_quantized_model_is_replayed_on_library_kernels(simulated, tmp_path, m
     simulated.computes = True
     assert {path, FastPath.FLASH_ATTN_3} <= model.kernels.fast_paths
     assert (FastPath.SCALED_MM in model.kernels.fast_paths) == (quantize == "fp8")
-    assert_near_transformers(model, tmp_path, 0.2 if quantize == "fp8" else 0.4)
+    bound = 0.2 if quantize == "fp8" else 0.05  # the CPU does not round activations
+    assert_as_on_a_cpu(model, tmp_path, bound, dtype="bfloat16", quantize=quantize)
 
 
 def test_only_a_checkpoint_that_was_made_for_fp8_activations_gets_them():
@@ -171,5 +171,5 @@ def test_a_t4_keeps_int4_packed_and_computes_in_float16(simulated, tmp_path):
     for projection in model.parameters.projections:
         num_weights = sum(piece.shape[0] * piece.shape[1] for piece in projection.pieces)
         assert projection.linear.weight.nbytes < 0.7 * num_weights
-    assert_near_transformers(model, llama, 0.4)
+    assert_as_on_a_cpu(model, llama, 0.01, dtype="float16", quantize="int4")
     assert build_model(save_tiny(tmp_path / "gemma", **VARIANTS["gemma2"]), **options).kernels.dtype == torch.float32

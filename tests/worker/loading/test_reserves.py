@@ -21,7 +21,7 @@ FREE_BYTES = 2**20
 
 def cache_pages(monkeypatch, free_bytes, folder, **settings):
     monkeypatch.setattr(engine, "free_memory_bytes", lambda: free_bytes)
-    return load_engine(folder, kernels="reference", **settings).model.capacity.num_pages
+    return load_engine(folder, kernels="reference", max_batch_total_tokens=None, **settings).model.capacity.num_pages
 
 
 def test_the_cache_leaves_room_for_draft_heads(tiny, tmp_path, monkeypatch):
@@ -70,7 +70,7 @@ def test_mllama_s_batch_has_room_for_an_image_in_each_sequence(tmp_path, monkeyp
     config = AutoConfig.from_pretrained(tmp_path)
     image_bytes = reserves.cross_attention_bytes(config, torch.float32)
     monkeypatch.setattr(engine, "free_memory_bytes", lambda: 16 * transformers_backend.CACHE_OVERHEAD * image_bytes)
-    loaded = load_all(tmp_path, cache_memory_fraction=0.5)
+    loaded = load_all(tmp_path, cache_memory_fraction=0.5, max_batch_total_tokens=None)
     runner = loaded.engine.model
     assert 1 < runner.capacity.max_sequences <= 4
 

@@ -242,7 +242,7 @@ class CpuKernels(Kernels):
         self._recorder.add(moe.route, route_arguments(logits, routing, experts, weights), num_tasks=len(logits))
 
     def dispatch(self, x: Tensor, experts: Tensor, local_experts: range, out: ExpertRows) -> None:
-        rows, row_indices, (table, _) = out
+        rows, row_indices, (table, *_) = out
         sorting = moe.SortArgs(
             experts, row_indices, len(rows), local_experts.start, len(local_experts), table, len(table)
         )

@@ -167,7 +167,7 @@ def mixture(num_experts: int, routing: Routing, num_tokens: int, kernels: Kernel
     layer = kernels.prepare(Linear(numbers.quarters(num_experts * WIDTH, WIDTH) / 8, num_members=num_experts))
     # A token's logits all differ, since kernels may break ties differently.
     ranks = numbers.fractions(num_tokens, num_experts).argsort(dim=1)
-    logits = ((ranks - num_experts // 2) / 64).to(device, kernels.dtype)
+    logits = ((ranks - num_experts // 2) / 64).to(device)
     x = numbers.activations(num_tokens, WIDTH)
     out = torch.zeros_like(x)
 

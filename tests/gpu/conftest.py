@@ -39,9 +39,5 @@ def simulated_with_checks(monkeypatch):
         pytest.skip("there is a real one")
     gpu = SimulatedGpu(monkeypatch)
     cuda_operators.install(monkeypatch)
-    # The interpreter runs programs one at a time.
-    monkeypatch.setattr("worker.kernels.cuda.fused.TILE_HEADS", 32)
-    monkeypatch.setattr("worker.kernels.cuda.attention.WANTED_PROGRAMS", 2)
-    monkeypatch.setattr("worker.kernels.cuda.backend.PADDED_SIZES", (8, 24))
     yield gpu
     gpu.close()

@@ -99,7 +99,8 @@ def load(checkpoint: Checkpoint, settings: WorkerSettings) -> LoadedEngine:
         runner.capacity.max_length,
     )
 
-    share_prefixes = settings.prefix_caching and runner.placement.runner == "decoder"
+    has_paged_cache = runner.placement.kernels != "torch"
+    share_prefixes = settings.prefix_caching and has_paged_cache
     engine = Engine(runner, files.vocabulary, share_prefixes=share_prefixes, adapters=files.adapters, drafter=drafter)
     adapter_digests = {name: digest(adapter.identity()) for name, adapter in files.adapters.items()}
     return LoadedEngine(
@@ -199,8 +200,8 @@ def _load_on_transformers(files: _ModelFiles, settings: WorkerSettings, options:
     encode_images = None
     if vision_of(files.config):
         encode_images, options = _load_image_encoder(calls.module, files, options)
-    runner = build_runner(calls, files.context, options)
-    return _LoadedModel(runner, dtype_name(calls.module.dtype), encode_images)
+    precision = dtype_name(calls.module.dtype)
+    return _LoadedModel(build_runner(calls, files.context, options), precision, encode_images)
 
 
 def _load_drafter(runner: ModelRunner, checkpoint: Checkpoint | None, num_drafts: int) -> Drafter | None:

@@ -74,9 +74,9 @@ def test_mllama_s_batch_has_room_for_an_image_in_each_sequence(tmp_path, monkeyp
     runner = loaded.engine.model
     assert 1 < runner.capacity.max_sequences <= 4
 
-    seeing, blind = probe_sequence(4), probe_sequence(4)
+    blind = probe_sequence(4)
     request = GenerationRequest([config.image_token_index, 5, 6, 7], 1, images=[file_of(drawing())])
-    seeing.mm_inputs = loaded.encode_images(request)
+    seeing = probe_sequence(4)._replace(mm_inputs=loaded.encode_images(request))
     for sequence in seeing, blind:
         runner.forward([chunk_of(sequence, 0, 4)])
     assert size_in_bytes(seeing.state) - size_in_bytes(blind.state) == image_bytes

@@ -63,7 +63,7 @@ class CudaKernels(ReferenceKernels):
             atexit.register(self._graphs.clear)
 
     def prepare(self, layer: Linear) -> Linear:
-        if not isinstance(layer.weight, Quantized | Fp8):
+        if layer.in_float32 or not isinstance(layer.weight, Quantized | Fp8):
             return super().prepare(layer)
         bias = self._prepare_bias(layer)
         may_tile = FastPath.INT4_MM in self.fast_paths and layer.num_members == 1
@@ -105,6 +105,7 @@ class CudaKernels(ReferenceKernels):
         """Return `x @ weight.T + bias`. It is in `out`, unless the kernel can only allocate its own result."""
         weight, bias = layer.weight, layer.bias
         if isinstance(weight, Tensor):
+            x = x.to(weight.dtype)
             return torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)
         if isinstance(weight, int4.TiledInt4):
             return _add_bias(int4.multiply(x, weight, out), bias)

@@ -51,7 +51,7 @@ def _multiply(x: Tensor, weight: Tensor | FourBit | PackedWeight, outputs: slice
         return out
     if isinstance(weight, FourBit):
         return weight.rows(outputs).multiply(x)
-    return x @ weight[outputs].T
+    return x.to(weight.dtype) @ weight[outputs].T
 
 
 def _activate(y: Tensor, layer: Linear) -> Tensor:

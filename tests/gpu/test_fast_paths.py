@@ -9,7 +9,7 @@ from tests.support.devices import ON_GPU
 from tests.support.kernels import REFERENCE, apply_linear
 from tests.support.simulated_gpu import DEVICE
 from worker.kernels.cuda import experts as moe
-from worker.kernels.cuda import int4, matmul
+from worker.kernels.cuda import int4, matmul, trials
 from worker.kernels.cuda.backend import CudaKernels
 from worker.kernels.cuda.fast_paths import FastPath
 from worker.kernels.operands import NO_ROW, Activation, Blocks, ExpertRows, Linear, Routing, Scoring
@@ -91,7 +91,6 @@ def through_experts(kernels, x, experts, weights, local_experts, layer):
 @pytest.mark.parametrize(("num_tokens", "local_experts"), [(1, range(6)), (70, range(6)), (70, range(2, 5))])
 def test_experts(path, num_tokens, local_experts, monkeypatch):
     monkeypatch.setattr(moe, "TILE_CHOICES", 64)
-    monkeypatch.setattr(moe, "TILE_ROWS", 32)
     likes = torch.tensor([0, 0, 9, -9, 0, 0])  # so one expert has two blocks, and one has none
     experts = (torch.rand(num_tokens, 6) + likes).topk(2).indices.int()
     weights = torch.rand(num_tokens, 2) if num_tokens > 1 else None
@@ -168,3 +167,15 @@ def test_many_rows_are_multiplied_by_a_slab_of_floats_at_a_time(kind, monkeypatc
     expected = apply_linear(REFERENCE, layer, x)
     for kernels in kernels_with(FastPath.UNPACKED_MM, torch.float32), ReferenceKernels(DEVICE, torch.float32):
         assert relative_error(apply_linear(kernels, layer, x), expected) < 1e-5
+
+
+def test_routing_dispatch_and_combine_take_five_launches(simulated):
+    counts = []
+    for fast_paths in (), {FastPath.FUSED_ROUTING}:
+        kernels = CudaKernels(DEVICE, torch.float32, fast_paths=fast_paths)
+        step = next(trials.mixture(8, Routing(2), 3, kernels))
+        simulated.counts.clear()
+        step.forward(step.batch)
+        counts.append(simulated.counts.copy())
+    assert counts[0]["launches"] > 30
+    assert counts[1] == {"launches": 5 + 1}  # with the experts' product

@@ -135,6 +135,7 @@ class SimulatedGpu:
         monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: pin(tensor.clone()))
         in_cuda = {
             **dict.fromkeys(["_lazy_init", "set_device", "empty_cache", "graph_pool_handle"], _nothing),
+            **dict.fromkeys(["reset_peak_memory_stats", "memory_allocated", "max_memory_allocated"], lambda _: 0),
             "device_count": lambda: 1,
             "get_device_capability": lambda *_: self.capability,
             "get_device_name": lambda *_: "a simulated GPU",
@@ -167,6 +168,7 @@ class SimulatedGpu:
         monkeypatch.setattr(InterpretedFunction, "run", run_on_device)
         # The interpreter runs programs one at a time, so there must be few.
         monkeypatch.setattr("worker.kernels.cuda.fused.TILE_HEADS", 32)
+        monkeypatch.setattr("worker.kernels.cuda.experts.TILE_ROWS", 64)
         monkeypatch.setattr("worker.kernels.cuda.attention.WANTED_PROGRAMS", 2)
         monkeypatch.setattr("worker.kernels.cuda.backend.PADDED_SIZES", (8, 24))
 

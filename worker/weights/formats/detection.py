@@ -45,7 +45,7 @@ def detect_format(
     if method in ("compressed-tensors", "fp8", "fbgemm_fp8"):
         return Scaled.from_config(declared.config)
     if method == "modelopt":
-        return Scaled("fp8", block_sizes=())
+        return Scaled("fp8", block_sizes=(), has_fp8_activations=True)
     if method == "mxfp4":
         return Mxfp4()
     if method == "bitsandbytes" or "load_in_4bit" in declared.config or "load_in_8bit" in declared.config:

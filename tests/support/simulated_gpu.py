@@ -40,12 +40,14 @@ class SimulatedGpu:
         self.counts = Counter()
         self.events = []  # the same, in order
         self.computes = True  # without this, Triton's kernels are only counted, apart from the sampler's
+        self.capability = capability
         self.capture = None
+        self._forbids_waits = False
         self._pinned = set()
         self._in_flight = []  # what happens when each copy that did not wait arrives
         self._library = torch.library.Library("aten", "IMPL")
         monkeypatch.setattr(SimulatedGpu, "current", self)
-        self._patch_torch(monkeypatch, total_bytes, capability)
+        self._patch_torch(monkeypatch, total_bytes)
         self._patch_triton(monkeypatch)
 
     def close(self):
@@ -54,6 +56,8 @@ class SimulatedGpu:
         self._library._destroy()
 
     def note(self, event):
+        if event == "waits" and self._forbids_waits:
+            raise RuntimeError("called a synchronizing CUDA operation")
         if self.capture is None:
             self.counts[event] += 1
             self.events.append(event)
@@ -96,7 +100,7 @@ class SimulatedGpu:
             host.view(torch.uint8).fill_(NOT_ARRIVED)
             self._in_flight.append(functools.partial(host.copy_, sent))
 
-    def _patch_torch(self, monkeypatch, total_bytes, capability):
+    def _patch_torch(self, monkeypatch, total_bytes):
         def allocate(size, stride=None, *, dtype=None, **_):
             inner = torch.empty(size, dtype=dtype) if stride is None else torch.empty_strided(size, stride, dtype=dtype)
             return DeviceTensor(inner)
@@ -131,10 +135,12 @@ class SimulatedGpu:
         monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: pin(tensor.clone()))
         in_cuda = {
             **dict.fromkeys(["_lazy_init", "set_device", "empty_cache", "graph_pool_handle"], _nothing),
+            **dict.fromkeys(["reset_peak_memory_stats", "memory_allocated", "max_memory_allocated"], lambda _: 0),
             "device_count": lambda: 1,
-            "get_device_capability": lambda *_: capability,
+            "get_device_capability": lambda *_: self.capability,
             "get_device_name": lambda *_: "a simulated GPU",
             "mem_get_info": lambda *_: (total_bytes, total_bytes),
+            "set_sync_debug_mode": lambda mode: setattr(self, "_forbids_waits", mode == "error"),
             "synchronize": lambda *_: self.wait(),
             "Stream": _Stream,
             "current_stream": _Stream,
@@ -163,8 +169,24 @@ class SimulatedGpu:
         monkeypatch.setattr(InterpretedFunction, "run", run_on_device)
         # The interpreter runs programs one at a time, so there must be few.
         monkeypatch.setattr("worker.kernels.cuda.fused.TILE_HEADS", 32)
+        monkeypatch.setattr("worker.kernels.cuda.experts.TILE_ROWS", 64)
         monkeypatch.setattr("worker.kernels.cuda.attention.WANTED_PROGRAMS", 2)
         monkeypatch.setattr("worker.kernels.cuda.backend.PADDED_SIZES", (8, 24))
+
+
+def as_one_launch(function):
+    """Make a double that computes on the CPU act as a library's kernel, if it is given the device's tensors."""
+
+    @functools.wraps(function)
+    def launch(*args, **options):
+        tensors = [leaf for leaf in tree_leaves((args, options)) if isinstance(leaf, torch.Tensor)]
+        if not any(isinstance(tensor, DeviceTensor) for tensor in tensors):
+            return function(*args, **options)
+        assert all(isinstance(tensor, DeviceTensor) for tensor in tensors)
+        args, options = tree_map(_inner, (args, options))
+        return DeviceTensor(SimulatedGpu.current.launch(functools.partial(function, *args, **options)))
+
+    return launch
 
 
 class DeviceTensor(torch.Tensor):

@@ -15,6 +15,7 @@ from common.images.families import vision_of
 from worker.kernels.choice import choose_kernels
 from worker.kernels.interface import Kernels
 from worker.kernels.shard import UNSHARDED
+from worker.kernels.workload import Workload
 from worker.loading.cache_size import DecoderFactory, capacity_without_cache, fit_decoder
 from worker.loading.options import Options
 from worker.models.cache import CacheCost
@@ -42,7 +43,8 @@ def build_paged_runner(calls: CausalLMCaller, context: int, options: Options) ->
     layers = trace_attention(calls, context)
     expected = _own_logits(module)
 
-    kernels = choose_kernels(options.kernels, options.device, module.dtype, layers, options.threads, (), UNSHARDED)
+    workload = Workload(heads=layers)
+    kernels = choose_kernels(options.kernels, options.device, module.dtype, workload, options.threads, (), UNSHARDED)
     make_runner = partial(PagedRunner, module, layers, kernels, expected.shape[1])
     _probe_and_move_weights(make_runner, kernels, expected, options.threads)
     log.info("The model runs on paged attention, with the %s kernels", kernels.name)

@@ -24,8 +24,10 @@ from worker.kernels.operands import (
 from worker.kernels.reference import attention, recurrent
 from worker.kernels.reference import experts as moe
 from worker.kernels.reference.linear import ACTIVATIONS, linear, write
+from worker.kernels.reference.packed import pack
 from worker.weights.bnb import FourBit
 from worker.weights.matrices import as_floats
+from worker.weights.quantized import Quantized
 
 
 class ReferenceKernels(Kernels):
@@ -40,6 +42,9 @@ class ReferenceKernels(Kernels):
         bias = self._prepare_bias(layer)
         if isinstance(layer.weight, FourBit):
             return replace(layer, weight=layer.weight.to(self.device), bias=bias)
+        stays_packed = self.device.type != "cpu" and not layer.in_float32  # floats may not fit on an accelerator
+        if stays_packed and isinstance(layer.weight, Quantized):
+            return replace(layer, weight=pack(layer.weight, self.device, self.dtype), bias=bias)
         weight = as_floats(layer.weight).to(self.device, self.dtype_of(layer), copy=True).contiguous()
         return replace(layer, weight=weight, bias=bias)
 

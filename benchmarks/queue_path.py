@@ -21,36 +21,55 @@ from common.queue import keys
 from common.queue.claims import WorkerQueue
 from common.queue.jobs import JobQueue, Limits, NewJob
 from common.queue.messages import Lane
-from common.redis.connection import connect
+from common.redis.connection import Outages, connect
 from tests.support.checkpoints import save_tiny
 from tests.support.cluster import Cluster
 from tests.support.fork_server import FORK_SERVER
 from tests.support.http import completion, native
+from worker.serving.heartbeat import INTERVAL_S
+from worker.serving.publisher import Publisher
 
-BATCH = 128  # sequences in a call of the step script, as from one busy worker
+BATCH = 128  # sequences in a step of one busy worker
 
 
-async def source(url, pool, num_sequences, tokens_per_s):
-    """Wait for all the sequences, then give them tokens whose text is the time at which they were made."""
+async def source(url, pool, num_sequences, step_s):
+    """Share the sequences among workers, a batch for each, and spread their steps evenly in time."""
     async with await connect(url) as redis:
-        queue = WorkerQueue(redis, pool, "source")
-        claims = []
-        budget = Budget(BATCH, 10**9, 10**9)
-        while len(claims) < num_sequences:
-            claims += (await queue.claim(budget, budget))[0]
-            await asyncio.sleep(0.01)
-        due = time.monotonic()
-        length = claims[0].request.max_new_tokens
-        for position in range(length):
-            finish = Finish(FinishReason.LENGTH) if position == length - 1 else None
-            for start in range(0, num_sequences, BATCH):
-                batch = claims[start : start + BATCH]
-                due += len(batch) / tokens_per_s
-                await asyncio.sleep(due - time.monotonic())
-                token = Token(position, 5, f"@{time.monotonic():.6f}", -1.0, False, finish=finish)
-                for claim in batch:
-                    claim.add(token)
-                await queue.store(batch)
+        publishers = []
+        for start in range(0, num_sequences, BATCH):
+            queue = WorkerQueue(redis, pool, f"source-{start}")
+            publisher = Publisher(queue, Outages(), on_ended=lambda claim: None)
+            budget = Budget(BATCH, 10**9, 10**9)
+            claims, _ = await queue.claim(budget, budget)
+            publisher.claims = {claim.id: claim for claim in claims}
+            publishers.append(publisher)
+        assert sum(len(publisher.claims) for publisher in publishers) == num_sequences
+        async with asyncio.TaskGroup() as workers:
+            for publisher in publishers:
+                workers.create_task(work(publisher, step_s))
+                await asyncio.sleep(step_s / len(publishers))
+
+
+async def work(publisher, step_s):
+    """Give a worker's publisher tokens whose text is the time at which they were made, and renew its leases."""
+    publishing = asyncio.create_task(publisher.run())
+    renewing = asyncio.create_task(renew(publisher))
+    length = next(iter(publisher.claims.values())).request.max_new_tokens
+    for position in range(length):
+        made_at = time.monotonic()
+        finish = Finish(FinishReason.LENGTH) if position == length - 1 else None
+        token = Token(position, 5, f"@{made_at:.6f}", -1.0, False, finish=finish)
+        publisher.record([(id_, token) for id_ in publisher.claims])
+        await asyncio.sleep(made_at + step_s - time.monotonic())  # a late step is not made up for, as on a GPU
+    await publisher.store()
+    publishing.cancel()
+    renewing.cancel()
+
+
+async def renew(publisher):
+    while True:
+        await asyncio.sleep(INTERVAL_S)
+        await publisher.store(renew=True)
 
 
 def run_source(*arguments):
@@ -83,7 +102,7 @@ def cpu_seconds(pid):
     return times.user + times.system
 
 
-async def relay(cluster, api, pool, num_streams, length, tokens_per_s):
+async def relay(cluster, api, pool, num_streams, length, step_ms):
     body = json.dumps(completion(max_tokens=length, stream=True))
     head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
     request = f"{head}\r\n\r\n{body}".encode()
@@ -99,7 +118,7 @@ async def relay(cluster, api, pool, num_streams, length, tokens_per_s):
     redis_pid = cluster.redis.process.pid
     api_before_s = cpu_seconds(api.pid)
     redis_before_s = cpu_seconds(redis_pid)
-    FORK_SERVER.launch(run_source, cluster.redis.url, pool, num_streams, tokens_per_s)
+    FORK_SERVER.launch(run_source, cluster.redis.url, pool, num_streams, step_ms / 1000)
     await asyncio.gather(*(stream.done for stream in streams))
 
     times = [(float(made), seen) for seen, data in arrivals for made in re.findall(rb'"@([\d.]+)"', data)]
@@ -108,10 +127,10 @@ async def relay(cluster, api, pool, num_streams, length, tokens_per_s):
     redis_us = 1e6 * (cpu_seconds(redis_pid) - redis_before_s) / len(times)
     delays = sorted(1000 * (seen - made) for made, seen in times)
     print(
-        f"{num_streams} streams, fed {tokens_per_s} tokens/s: "
-        f"relayed {len(times) / (times[-1][1] - times[0][0]):.0f}; "
+        f"{num_streams} streams, a step every {step_ms} ms: "
+        f"relayed {len(times) / (times[-1][1] - times[0][0]):.0f} tokens/s; "
         f"delay {statistics.median(delays):.2f} ms at the median, {delays[len(delays) * 99 // 100]:.1f} at 99%; "
-        f"CPU a token {api_us:.0f} us in the API, {redis_us:.0f} in Redis; {connections} connections to Redis"
+        f"CPU a token {api_us:.0f} us in the API, {redis_us:.1f} in Redis; {connections} connections to Redis"
     )
 
 
@@ -144,9 +163,9 @@ async def main(folder):
     pool = keys.pool_id(Checkpoint.find(str(model)).identity())
     with Cluster(folder, model) as cluster:
         api = cluster.api(max_concurrent_requests=10_000)
-        await relay(cluster, api, pool, 1, 500, 100)
-        for tokens_per_s in 5_000, 16_000, 10**6:
-            await relay(cluster, api, pool, 2000, 75, tokens_per_s)
+        for num_streams, step_ms in (1, 5), (1, 15), (BATCH, 5), (BATCH, 8), (BATCH, 15):
+            await relay(cluster, api, pool, num_streams, 500, step_ms)
+        await relay(cluster, api, pool, 16 * BATCH, 75, 125)
         await submit_and_poll(cluster, api, pool)
 
 

@@ -59,6 +59,12 @@ class Claim:
     def on_trial(self) -> bool:
         return len(self.generated) < self.trial_tokens
 
+    @property
+    def is_urgent(self) -> bool:
+        """Whether Redis has yet to get its first token from this worker, or its end."""
+        has_first_token = self.num_stored == 0 and len(self.records) > 0
+        return has_first_token or self.ending is not None
+
     def add(self, token: Token) -> None:
         self.generated.append(token.id)
         self.records.append(encode(Generated(self.index, token)))

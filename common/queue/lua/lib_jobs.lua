@@ -7,6 +7,7 @@ local MIN_SERVED_WAIT_S = 86400
 local MAX_WAIT_S = 100 * 365 * 86400 -- so that a deadline is a date, whatever --job-ttl is
 local DEADLINES_PER_CALL = 500 -- of each lane of a pool that has no worker
 local MAX_LINKS = 500 -- of a chain, in one call
+local MAX_PUSHED_EVENTS = 1000 -- in one command, since Lua's stack holds only 8,000 values
 local MAX_PUBLISHED_BYTES = 65536 -- Redis drops a subscriber, with all its streams, when a few large messages wait for it
 
 -- Returns the job id and the sequence index that a stream entry stands for.
@@ -15,15 +16,31 @@ local function sequence_of(entry)
   return fields[2], tonumber(fields[4])
 end
 
--- Appends an event to a job's log, and publishes it after its place in the log (from 1) and a space.
+-- Publishes an event after its place in the log (from 1) and a space.
 -- For a large event, the place 0 is published alone. It tells readers to read the log.
-local function log_event(job_id, event)
-  local number = redis.call('RPUSH', KEY.LOG .. job_id, event)
+local function publish_event(channel, place, event)
   if #event > MAX_PUBLISHED_BYTES then
-    redis.call('PUBLISH', KEY.EVENTS .. job_id, '0 ')
+    redis.call('PUBLISH', channel, '0 ')
   else
-    redis.call('PUBLISH', KEY.EVENTS .. job_id, string.format('%d ', number) .. event)
+    redis.call('PUBLISH', channel, string.format('%d ', place) .. event)
   end
+end
+
+-- Appends the events from `first` to `last` to a job's log, and publishes each. Returns their size in bytes.
+local function log_events(job_id, events, first, last)
+  local log_length
+  for start = first, last, MAX_PUSHED_EVENTS do
+    local stop = math.min(start + MAX_PUSHED_EVENTS - 1, last)
+    log_length = redis.call('RPUSH', KEY.LOG .. job_id, unpack(events, start, stop))
+  end
+
+  local channel = KEY.EVENTS .. job_id
+  local bytes = 0
+  for number = first, last do
+    publish_event(channel, log_length - (last - number), events[number])
+    bytes = bytes + #events[number]
+  end
+  return bytes
 end
 
 local function account_of(job_id)
@@ -112,7 +129,7 @@ local function abort_job(job_id, status, event)
   for index = 0, num_sequences - 1 do
     close_sequence(job_id, index)
   end
-  log_event(job_id, event)
+  log_events(job_id, { event }, 1, 1)
   end_job(job_id, status)
 end
 

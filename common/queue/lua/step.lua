@@ -25,16 +25,6 @@ local function finish(job_id, index, ending)
   end
 end
 
--- Logs the events from `first` to `last`, and returns their size in bytes.
-local function log_events(job_id, first, last)
-  local bytes = 0
-  for number = first, last do
-    log_event(job_id, events[number])
-    bytes = bytes + #events[number]
-  end
-  return bytes
-end
-
 -- Raises a job's charge if it has outgrown what was reserved for it.
 local function charge_for_growth(job_id)
   local bytes, request_bytes = unpack(redis.call('HMGET', KEY.JOB .. job_id, 'bytes', 'request_bytes'))
@@ -70,7 +60,7 @@ local function advance(first_event, job_id, index, fence, position, count, endin
   local num_repeated = num_logged - position
   local has_gap = num_repeated < 0
   if not has_gap and num_repeated < count then
-    bytes = bytes + log_events(job_id, first_event + num_repeated, first_event + count - 1)
+    bytes = bytes + log_events(job_id, events, first_event + num_repeated, first_event + count - 1)
     num_logged = position + count
     redis.call('HSET', job, 'logged:' .. index, num_logged, 'bytes', bytes)
     if strikes then

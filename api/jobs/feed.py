@@ -13,11 +13,11 @@ from common.errors import ErrorType
 from common.generation import Finish
 from common.queue.jobs import JobQueue, JobState
 from common.queue.keys import Key
-from common.queue.logs import decode_event
+from common.queue.logs import decode_event, read_message
 from common.queue.messages import WATCH_S, Aborted, Event, Status
 from common.redis.connection import RETRY_S
 
-MAILBOX_MESSAGES = 1024  # a reader that falls further behind catches up from the log
+MAILBOX_EVENTS = 1024  # a reader that falls further behind catches up from the log
 MAILBOX_BYTES = 256 << 10
 SILENCE_S = 5.0
 
@@ -39,7 +39,7 @@ class Feed:
         self.failure: ApiError | None = None  # why the job, or this reading of it, ended badly
         self.num_accepted_drafts = 0
         self._queue_timeout_s = queue_timeout_s
-        self._mailbox: deque[bytes] = deque()
+        self._mailbox: deque[tuple[int, bytes]] = deque()  # each record, after its place in the log
         self._mailbox_bytes = 0
         self._wakeup = asyncio.Event()
         self._num_read = 0  # of the log's events
@@ -64,8 +64,10 @@ class Feed:
         self._wakeup.set()
 
     def on_message(self, data: bytes) -> None:
-        if len(self._mailbox) < MAILBOX_MESSAGES and self._mailbox_bytes < MAILBOX_BYTES:
-            self._mailbox.append(data)
+        first_place, records = read_message(data)
+        has_room = len(self._mailbox) + len(records) <= MAILBOX_EVENTS and self._mailbox_bytes < MAILBOX_BYTES
+        if records and has_room:
+            self._mailbox.extend(enumerate(records, first_place))
             self._mailbox_bytes += len(data)
         else:
             self._is_behind = True
@@ -128,12 +130,11 @@ class Feed:
         events = []
         self._mailbox_bytes = 0
         while self._mailbox:
-            digits, _, record = self._mailbox.popleft().partition(b" ")
-            number = int(digits)  # its place in the log, from 1, or 0 for an event that is too large to be published
-            if number == self._num_read + 1 and not self._must_rewind:
+            place, record = self._mailbox.popleft()
+            if place == self._num_read + 1 and not self._must_rewind:
                 self._num_read += 1
                 events.append(decode_event(record))
-            elif number > self._num_read or number == 0:
+            elif place > self._num_read:
                 self._is_behind = True
         return events
 

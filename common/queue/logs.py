@@ -13,6 +13,7 @@ from common.queue.messages import Aborted, Event, Generated, encode
 from common.queue.scripts import by_name
 
 PAGE_BYTES = 64 << 10
+ARRAY_16 = b"\xdc"  # starts a msgpack array of several events. An event itself starts with another byte
 
 
 class LogPage(NamedTuple):
@@ -74,6 +75,18 @@ class LogReader(Keyspace):
             if num_read >= log_length:
                 return
             page = await self.read_page(job_id, num_read)
+
+
+def read_message(data: bytes) -> tuple[int, list[bytes]]:
+    """Split a message on a job's channel into its first event's place in the log (from 1), and its records.
+
+    It has none if they were too large to be published.
+    """
+    digits, _, body = data.partition(b" ")
+    if not body:
+        return 0, []
+    records = list(map(bytes, _decode_list(body))) if body.startswith(ARRAY_16) else [body]
+    return int(digits) - len(records) + 1, records
 
 
 def decode_event(record: bytes) -> Event:

@@ -7,6 +7,7 @@ local MIN_SERVED_WAIT_S = 86400
 local MAX_WAIT_S = 100 * 365 * 86400 -- so that a deadline is a date, whatever --job-ttl is
 local DEADLINES_PER_CALL = 500 -- of each lane of a pool that has no worker
 local MAX_LINKS = 500 -- of a chain, in one call
+local ARRAY_16 = 0xdc -- starts a msgpack array whose length follows in two bytes
 local MAX_PUSHED_EVENTS = 1000 -- in one command, since Lua's stack holds only 8,000 values
 local MAX_PUBLISHED_BYTES = 65536 -- Redis drops a subscriber, with all its streams, when a few large messages wait for it
 
@@ -16,30 +17,31 @@ local function sequence_of(entry)
   return fields[2], tonumber(fields[4])
 end
 
--- Publishes an event after its place in the log (from 1) and a space.
--- For a large event, the place 0 is published alone. It tells readers to read the log.
-local function publish_event(channel, place, event)
-  if #event > MAX_PUBLISHED_BYTES then
-    redis.call('PUBLISH', channel, '0 ')
-  else
-    redis.call('PUBLISH', channel, string.format('%d ', place) .. event)
+-- Builds the message that publishes the last events of a log. `read_message` in logs.py reads it.
+-- It names the last event's place, so a reader of version 0.1, which cannot decode several, sees a gap and reads the log.
+local function message_of(events, first, last, log_length, bytes)
+  if bytes > MAX_PUBLISHED_BYTES then
+    return '0 '
   end
+  local place = string.format('%d ', log_length)
+  if first == last then
+    return place .. events[first]
+  end
+  return place .. struct.pack('>BH', ARRAY_16, last - first + 1) .. table.concat(events, '', first, last)
 end
 
--- Appends the events from `first` to `last` to a job's log, and publishes each. Returns their size in bytes.
+-- Appends the events from `first` to `last` to a job's log, and publishes them together. Returns their size in bytes.
 local function log_events(job_id, events, first, last)
+  local bytes = 0
+  for number = first, last do
+    bytes = bytes + #events[number]
+  end
   local log_length
   for start = first, last, MAX_PUSHED_EVENTS do
     local stop = math.min(start + MAX_PUSHED_EVENTS - 1, last)
     log_length = redis.call('RPUSH', KEY.LOG .. job_id, unpack(events, start, stop))
   end
-
-  local channel = KEY.EVENTS .. job_id
-  local bytes = 0
-  for number = first, last do
-    publish_event(channel, log_length - (last - number), events[number])
-    bytes = bytes + #events[number]
-  end
+  redis.call('PUBLISH', KEY.EVENTS .. job_id, message_of(events, first, last, log_length, bytes))
   return bytes
 end
 

@@ -13,6 +13,7 @@ from common.queue.jobs import JobQueue, Limits, NewJob
 from common.queue.keys import Key, new_job_id
 from common.queue.messages import Lane
 from common.redis.connection import connect
+from tests.support.queues import write
 
 POOL = "0" * 12
 LENGTH = 30
@@ -51,6 +52,23 @@ async def test_each_event_comes_once_and_in_order(claimed_job, seed):
             seen += await anext(updates)
     seen += [event async for update in updates for event in update]
     assert [event.token.id for event in seen] == list(range(LENGTH))
+
+
+async def test_a_message_of_several_events_is_enough_even_if_the_log_gave_its_first(claimed_job, monkeypatch):
+    monkeypatch.setattr(feed_module, "SILENCE_S", 3600)
+    feed, worker, claim = claimed_job
+    async with feed.pool.redis.pubsub() as channel:
+        await channel.subscribe(feed.channel)
+        await channel.get_message(timeout=60)
+        write(claim, 5, 6, 7)
+        await worker.store([claim])
+        message = (await channel.get_message(timeout=60))["data"]
+    await feed.pool.redis.ltrim(feed.pool.key(Key.LOG, feed.job_id), 0, 0)  # so that only the message has the rest
+    updates = feed.updates()
+    feed.on_subscribed()
+    assert [event.token.id for event in await anext(updates)] == [5]
+    feed.on_message(message)
+    assert [event.token.id for event in await anext(updates)] == [6, 7]
 
 
 async def test_a_job_that_vanishes_ends_its_feed(claimed_job):

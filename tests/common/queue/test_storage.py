@@ -8,7 +8,7 @@ import pytest
 from common.generation import Alternative, Budget, GenerationRequest, PromptToken, SamplingParams, Token
 from common.queue.jobs import Limits, QueueFull
 from common.queue.keys import Key
-from common.queue.logs import PAGE_BYTES
+from common.queue.logs import PAGE_BYTES, read_message
 from common.queue.messages import Status
 from tests.support.queues import (
     CANCELLED,
@@ -158,6 +158,28 @@ async def test_large_events_come_one_a_page_and_are_not_published(jobs, worker):
         assert (await channel.get_message(timeout=60))["data"] == b"0 "
     assert len((await jobs.read_page(job.id, 0)).records) == 1
     assert [read._replace(prompt=list(read.prompt)) for read in await logged(jobs, job)] == [token] * 2
+
+
+async def test_a_sequence_s_new_tokens_take_one_push_and_one_message_and_are_all_counted(jobs, worker):
+    job = await submit(jobs)
+    (claimed,) = await claim(worker)
+    bytes_before = (await jobs.read_state(job.id)).num_bytes
+    async with jobs.redis.pubsub() as channel:
+        await channel.subscribe(jobs.key(Key.EVENTS, job.id))
+        await channel.get_message(timeout=60)
+        await jobs.redis.config_resetstat()
+        for ids in [1], [2, 3, 4]:
+            write(claimed, *ids)
+            await worker.store([claimed])
+        single, several = [(await channel.get_message(timeout=60))["data"] for _ in range(2)]
+    commands = await jobs.redis.info("commandstats")
+    assert [commands[f"cmdstat_{name}"]["calls"] for name in ("rpush", "publish")] == [2, 2]
+    assert read_message(several) == (2, claimed.records[1:])
+    assert (await jobs.read_state(job.id)).num_bytes == bytes_before + sum(map(len, claimed.records))
+
+    # An API of version 0.1 decodes a message that names the next place, and reads the log if it names a later one.
+    assert single == b"1 " + claimed.records[0]
+    assert several.startswith(b"4 ")
 
 
 async def test_large_images_travel_in_pieces_and_count_until_the_job_ends(jobs, worker):

@@ -15,7 +15,7 @@ from worker.engine.engine import Outcome
 from worker.engine.failures import Failure
 
 COALESCE_BELOW_S = 0.010  # a step that comes sooner than this after the last one is held back
-MAX_HOLD_S = 0.020  # long enough for three such steps to share a write
+MAX_HOLD_S = 0.030  # long enough for four such steps to share a write
 
 
 class Publisher:

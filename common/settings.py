@@ -128,7 +128,7 @@ class ApiSettings(Settings):
     """The most stop strings in a request"""
     max_top_n_tokens: Annotated[int, Field(ge=0)] = 20
     """The most alternatives that a request may ask for with each token, as by `top_n_tokens` or `top_logprobs`"""
-    payload_limit: PositiveInt = 8_000_000
+    payload_limit: PositiveInt = 4_000_000
     """The most bytes in a request's body or a batch job's line, apart from its images"""
     max_images: Annotated[int, Field(ge=0)] = 16
     """The most images in a request"""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from api.http.json import MAX_CONTAINERS, MAX_VALUES
 from tests.support.http import chat, completion, native
 
-SIZE = 7_950_000
+SIZE = 3_950_000
 MOST_OBJECTS = MAX_CONTAINERS - 10
 HEADERS = {"content-type": "application/json"}
 CHAT = "/v1/chat/completions"
@@ -38,7 +38,7 @@ def ones():
     return [1] * (MAX_VALUES - 1000)
 
 
-def keys(value, count=480_000):
+def keys(value, count=240_000):
     return {f"k{number}": value for number in range(count)}
 
 
@@ -120,7 +120,7 @@ WRONG_ITEMS = {
 LARGE_STRUCTURES = {
     "60000-messages": Hostile(CHAT, lambda _: chat(messages=messages(60_000)), "arrays and objects"),
     "empty-arrays": Hostile("/generate", lambda _: native() | {"x": [[]] * (SIZE // 3)}, "arrays and objects"),
-    "many-values": Hostile("/generate", lambda _: native() | {"x": ones() * 3}, "values"),
+    "many-values": Hostile("/generate", lambda _: native() | {"x": [1] * MAX_VALUES}, "values"),
     "deep-nesting": Hostile("/generate", lambda _: native() | {"x": nested(250, 1)}, "not valid JSON"),
     "most-messages": Hostile(CHAT, lambda _: chat(messages=messages(MOST_OBJECTS))),
     "most-tool-results": Hostile(CHAT, lambda _: chat(messages=messages(MOST_OBJECTS, "tool"))),
@@ -135,7 +135,7 @@ LARGE_STRUCTURES = {
     ),
     "deep-variables": Hostile(CHAT, lambda _: chat(chat_template_kwargs={"x": nested(190, ones())})),
     "unknown-fields": Hostile(CHAT, lambda _: chat() | keys(1.0)),
-    "huge-numbers": Hostile(COMPLETIONS, lambda _: completion([10**4000] * 1900), "outside the model's vocabulary"),
+    "huge-numbers": Hostile(COMPLETIONS, lambda _: completion([10**4000] * 950), "outside the model's vocabulary"),
     "million-token-ids": Hostile(COMPLETIONS, lambda _: completion(ones()), "maximum context length"),
     "million-allowed-ids": Hostile(COMPLETIONS, lambda _: completion(allowed_token_ids=ones())),
     "all-biases": Hostile(COMPLETIONS, lambda size: completion(logit_bias=all_biases(size))),

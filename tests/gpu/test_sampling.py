@@ -54,6 +54,13 @@ def test_a_mixed_batch_draws_the_plain_sampler_s_tokens(dtype):
     assert [token.id for token in tokens] != logits.argmax(dim=1).tolist()
 
 
+@pytest.mark.parametrize("count", [63, 64])
+def test_the_order_of_the_draw_changes_at_the_same_number_of_candidates(count):
+    logits = torch.full((6, VOCAB), -math.inf)
+    logits[:, :count] = torch.rand(6, count)
+    assert_as_plain(logits, rows_of([{"top_k": count}, {"top_k": VOCAB}, {"min_p": 0.01}] * 2))
+
+
 def test_rows_of_several_tiles_whose_padding_is_not_read():
     vocab_size = 2 * sampling.TILE_SIZE + 77
     padded = (torch.randn(len(MIXED), vocab_size + 9) * 4).bfloat16().float()

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from worker.engine.sampling.logits_processors import SamplingRow, column, to_device
+from worker.kernels.operands import NUM_CANDIDATES
 
-NUM_CANDIDATES = 64  # filters usually keep fewer tokens than this, and then no more are sorted
 BLOCK_SIZE = 16
 
 
@@ -20,12 +20,17 @@ def apply_temperature(logits: Tensor, rows: Sequence[SamplingRow]) -> Tensor:
 
 
 def top_candidates(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each row's best logits in descending order, and their ids."""
+    """Return each row's best logits in descending order, and their ids. Of tied ones, the lower id comes first."""
+    ids = _best_ids(logits).sort(dim=1).values
+    best, places = logits.gather(1, ids).sort(dim=1, descending=True, stable=True)
+    return best, ids.gather(1, places)
+
+
+def _best_ids(logits: Tensor) -> Tensor:
     num_rows, vocab_size = logits.shape
     num_blocks = vocab_size // BLOCK_SIZE
     if not logits.is_cpu or num_blocks < NUM_CANDIDATES:
-        best, ids = logits.topk(min(NUM_CANDIDATES, vocab_size), dim=1)
-        return best, ids
+        return logits.topk(min(NUM_CANDIDATES, vocab_size), dim=1, sorted=False).indices
 
     # `topk` is slow on a CPU. The best tokens lie in the blocks with the best maxima, so only those are searched.
     # A block is every `num_blocks`th token, so that the maxima are taken over whole vectors.
@@ -35,8 +40,8 @@ def top_candidates(logits: Tensor) -> tuple[Tensor, Tensor]:
     ids_in_blocks = (best_blocks[:, :, None] + torch.arange(0, end, num_blocks)).flatten(1)
     ids_in_no_block = torch.arange(end, vocab_size).expand(num_rows, -1)
     ids = torch.cat([ids_in_blocks, ids_in_no_block], dim=1)
-    best, places = logits.gather(1, ids).topk(NUM_CANDIDATES, dim=1)
-    return best, ids.gather(1, places)
+    places = logits.gather(1, ids).topk(NUM_CANDIDATES, dim=1, sorted=False).indices
+    return ids.gather(1, places)
 
 
 def filter_all(logits: Tensor, rows: Sequence[SamplingRow]) -> Tensor:

@@ -3,7 +3,8 @@
 Which way a row goes, and how many of its numbers are summed, depends on that row alone. With the draw a
 function of seed and position, a sequence gets the same tokens in any company.
 
-Every way draws in the vocabulary's order, so they all agree with the fused kernel that a GPU uses for most rows.
+The order in which tokens are laid out for the draw decides a seed's text, so stored jobs depend on it. Where filters
+leave fewer than `NUM_CANDIDATES`, the likeliest comes first. Otherwise it is the vocabulary's order.
 """
 
 import math
@@ -21,7 +22,6 @@ from torch.nn.functional import pad
 
 from common.generation import SamplingParams
 from worker.engine.sampling.filters import (
-    NUM_CANDIDATES,
     apply_temperature,
     filter_all,
     filter_typical,
@@ -29,7 +29,7 @@ from worker.engine.sampling.filters import (
     top_candidates,
 )
 from worker.engine.sampling.logits_processors import FLOAT32, SamplingRow, has_processors, process_logits, to_device
-from worker.kernels.operands import DRAW_BITS, WEIGHT_BITS
+from worker.kernels.operands import DRAW_BITS, NUM_CANDIDATES, WEIGHT_BITS
 from worker.kernels.transfers import HostCopy
 
 MIN_TEMPERATURE = 1e-5  # anything colder is greedy
@@ -124,7 +124,7 @@ def _choose_by_method(logits: Tensor, rows: Sequence[SamplingRow], kernel: Sampl
     fused = partial(_fused, kernel) if kernel else None
     groups = defaultdict(list)
     for index, row in enumerate(rows):
-        method = fused if fused and _suits_kernel(row) else _method_for(row.sampling, logits.is_cpu)
+        method = fused if fused and _suits_kernel(row) else _method_for(row.sampling)
         # By the alternatives too, since the order of tied ones depends on how many are asked for.
         groups[method, row.num_alternatives].append(index)
     if len(groups) == 1:
@@ -143,18 +143,13 @@ def _fill_rows(table: Tensor, method: Method, logits: Tensor, rows: Sequence[Sam
     table[where, :, : 1 + group[0].num_alternatives] = method(logits[where], group)
 
 
-def _method_for(sampling: SamplingParams, on_cpu: bool) -> Method:
+def _method_for(sampling: SamplingParams) -> Method:
     if sampling.temperature < MIN_TEMPERATURE:
         return _greedy
     if sampling.typical_p < 1:
         return _typical
     has_filter = sampling.top_k or sampling.top_p < 1 or sampling.min_p
-    if not has_filter:
-        return _unfiltered
-    # A GPU cannot be asked whether the candidates were enough without waiting for it, so there top-k must ensure it.
-    if on_cpu or 0 < sampling.top_k < NUM_CANDIDATES:
-        return _among_candidates
-    return _among_all
+    return _among_candidates if has_filter else _unfiltered
 
 
 def _fused(kernel: SamplingKernel, logits: Tensor, rows: Sequence[SamplingRow]) -> Tensor:
@@ -166,7 +161,7 @@ def _fused(kernel: SamplingKernel, logits: Tensor, rows: Sequence[SamplingRow]) 
     for row in rows:
         sampling = row.sampling
         temperature = sampling.temperature if sampling.temperature >= MIN_TEMPERATURE else 0
-        top_k = sampling.top_k if sampling.top_k < vocab_size else 0
+        top_k = min(sampling.top_k, vocab_size)
         values += temperature, top_k, sampling.top_p, sampling.min_p, _random_bits(sampling.seed, len(row.history))
     settings = np.array(values, np.float64).clip(max=FLOAT32.max).astype(np.float32)
     return kernel(logits, to_device(logits, settings.reshape(len(rows), NUM_KERNEL_SETTINGS)))
@@ -186,17 +181,15 @@ def _unfiltered(logits: Tensor, rows: Sequence[SamplingRow]) -> Tensor:
 
 
 def _among_candidates(logits: Tensor, rows: Sequence[SamplingRow]) -> Tensor:
-    """Filter only the best few tokens. On a CPU, a row for which those were too few is done again with all."""
+    """Filter only the best few tokens. A row for which those were too few is done again with all."""
     best, ids = top_candidates(logits)
     threshold, may_need_more = find_threshold(best, logits, rows)
     scores = apply_temperature(best, rows).masked_fill(best < threshold, -math.inf)
-    by_id = ids.argsort(dim=1)
-    columns = by_id.gather(1, _draw(scores.gather(1, by_id), rows))
-    table = _make_table(scores, columns, rows[0].num_alternatives, ids)
-    if logits.is_cpu:  # elsewhere, only ties with the k-th best token can lie beyond the candidates
-        indices = may_need_more.nonzero()[:, 0].tolist()
-        if indices:
-            _fill_rows(table, _among_all, logits, rows, indices)
+    table = _make_table(scores, _draw(scores, rows), rows[0].num_alternatives, ids)
+    if not logits.is_cpu:  # asking which rows need more would wait for the device
+        return torch.where(may_need_more[:, None, None], _among_all(logits, rows), table)
+    if indices := may_need_more.nonzero()[:, 0].tolist():
+        _fill_rows(table, _among_all, logits, rows, indices)
     return table
 
 

@@ -13,13 +13,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from worker.kernels.operands import DRAW_BITS, WEIGHT_BITS
+from worker.kernels.operands import DRAW_BITS, NUM_CANDIDATES, WEIGHT_BITS
 
 TILE_SIZE = 8192
 NUM_SETTINGS = tl.constexpr(5)
 INF = tl.constexpr(math.inf)
 WEIGHT_SCALE = tl.constexpr(2.0**WEIGHT_BITS)
 NUM_DRAWS = tl.constexpr(2**DRAW_BITS)
+MAX_CANDIDATES = tl.constexpr(NUM_CANDIDATES)
 
 
 def sample(logits: Tensor, settings: Tensor) -> Tensor:
@@ -34,6 +35,7 @@ def sample(logits: Tensor, settings: Tensor) -> Tensor:
     _sample[(num_rows,)](
         logits=logits,
         settings=settings,
+        candidates=logits.new_empty(num_rows, NUM_CANDIDATES, dtype=torch.int32),
         out=out,
         stride=logits.stride(0),
         vocab_size=vocab_size,
@@ -48,6 +50,7 @@ def sample(logits: Tensor, settings: Tensor) -> Tensor:
 def _sample(
     logits: tl.tensor,
     settings: tl.tensor,
+    candidates: tl.tensor,
     out: tl.tensor,
     stride: tl.tensor,
     vocab_size: tl.constexpr,
@@ -56,6 +59,7 @@ def _sample(
 ) -> None:
     row = logits + tl.program_id(0).to(tl.int64) * stride
     settings += tl.program_id(0) * NUM_SETTINGS
+    candidates += tl.program_id(0) * MAX_CANDIDATES
     out += tl.program_id(0) * 2
     temperature = tl.load(settings)
     top_k = tl.load(settings + 1)
@@ -71,8 +75,10 @@ def _sample(
         totals = _weigh_tiles(row, best, 1.0, threshold, 0.0, vocab_size, tile_size, max_tiles)
         logprob = -tl.log(tl.sum(totals).to(tl.float32) / WEIGHT_SCALE)
     else:
-        if top_k > 0:
+        has_top_k = (top_k > 0) & (top_k < vocab_size)
+        if has_top_k:
             threshold = _search(row, best, temperature, top_k, num_bits, False, vocab_size, tile_size)
+        top_k_threshold = threshold
         if top_p < 1:
             totals = _weigh_tiles(row, best, temperature, threshold, 0.0, vocab_size, tile_size, max_tiles)
             wanted = top_p * tl.sum(totals).to(tl.float32) / WEIGHT_SCALE
@@ -80,14 +86,23 @@ def _sample(
             threshold = tl.maximum(threshold, nucleus)
         totals = _weigh_tiles(row, best, temperature, threshold, min_p, vocab_size, tile_size, max_tiles)
         total = tl.sum(totals)
-
-        # Inverse transform sampling in the vocabulary's order: first the tile, then the token in it.
         target = total // NUM_DRAWS * draw + total % NUM_DRAWS * draw // NUM_DRAWS  # `total * draw` would overflow
-        is_before = tl.cumsum(totals, 0) <= target
-        start = tl.sum(is_before.to(tl.int32)) * tile_size
-        target -= tl.sum(tl.where(is_before, totals, 0))
-        weights = _weigh(_load(row, start, vocab_size, tile_size), best, temperature, threshold, min_p)
-        token = start + tl.sum((tl.cumsum(weights, 0) <= target).to(tl.int32))
+
+        # As in the plain sampler, the candidates are the top k, or else what the other filters leave.
+        num_candidates = tl.full((), vocab_size, tl.int32)
+        if (top_k > 0) | (top_p < 1) | (min_p > 0):
+            lowest = tl.where(has_top_k, top_k_threshold, threshold)
+            least_weight = tl.where(has_top_k, 0.0, min_p)
+            num_candidates = _collect(row, candidates, best, temperature, lowest, least_weight, vocab_size, tile_size)
+        if num_candidates < tl.minimum(MAX_CANDIDATES, vocab_size):
+            token = _draw_by_rank(row, candidates, num_candidates, target, best, temperature, threshold, min_p)
+        else:
+            # Inverse transform sampling in the vocabulary's order: first the tile, then the token in it.
+            is_before = tl.cumsum(totals, 0) <= target
+            start = tl.sum(is_before.to(tl.int32)) * tile_size
+            target -= tl.sum(tl.where(is_before, totals, 0))
+            weights = _weigh(_load(row, start, vocab_size, tile_size), best, temperature, threshold, min_p)
+            token = start + tl.sum((tl.cumsum(weights, 0) <= target).to(tl.int32))
         score = (tl.load(row + token).to(tl.float32) - best) / temperature
         logprob = score - tl.log(total.to(tl.float32) / WEIGHT_SCALE)
     tl.store(out, token.to(tl.float32))
@@ -142,6 +157,52 @@ def _weigh_tiles(
         weights = _weigh(_load(row, start, vocab_size, tile_size), best, temperature, threshold, min_p)
         totals = tl.where(tl.arange(0, max_tiles) * tile_size == start, tl.sum(weights), totals)
     return totals
+
+
+@triton.jit
+def _collect(
+    row: tl.tensor,
+    candidates: tl.tensor,
+    best: tl.tensor,
+    temperature: tl.tensor,
+    threshold: tl.tensor,
+    min_p: tl.tensor,
+    vocab_size: tl.constexpr,
+    tile_size: tl.constexpr,
+) -> tl.tensor:
+    """Count the tokens that pass, and write the ids of as many as fit to `candidates`."""
+    count = tl.full((), 0, tl.int32)
+    for start in range(0, vocab_size, tile_size):
+        x = _load(row, start, vocab_size, tile_size)
+        passes = (x > -INF) & (x >= threshold) & (tl.exp((x - best) / temperature) >= min_p)
+        places = count + tl.cumsum(passes.to(tl.int32), 0) - 1
+        tl.store(candidates + places, start + tl.arange(0, tile_size), passes & (places < MAX_CANDIDATES))
+        count += tl.sum(passes.to(tl.int32))
+    tl.debug_barrier()  # other threads read what these wrote
+    return count
+
+
+@triton.jit
+def _draw_by_rank(
+    row: tl.tensor,
+    candidates: tl.tensor,
+    count: tl.tensor,
+    target: tl.tensor,
+    best: tl.tensor,
+    temperature: tl.tensor,
+    threshold: tl.tensor,
+    min_p: tl.tensor,
+) -> tl.tensor:
+    """Return the candidate in whose weight `target` falls, if the likeliest come first, and then the lowest ids."""
+    places = tl.arange(0, MAX_CANDIDATES)
+    ids = tl.load(candidates + places, places < count, 0)
+    x = tl.load(row + ids, places < count, -INF).to(tl.float32)
+    weights = _weigh(x, best, temperature, threshold, min_p)
+    is_tied = x[None, :] == x[:, None]
+    is_ahead = (x[None, :] > x[:, None]) | (is_tied & (places[None, :] < places[:, None]))
+    weight_ahead = tl.sum(tl.where(is_ahead, weights[None, :], 0), axis=1)
+    is_drawn = (weight_ahead <= target) & (target < weight_ahead + weights)
+    return tl.sum(tl.where(is_drawn, ids, 0))
 
 
 @triton.jit

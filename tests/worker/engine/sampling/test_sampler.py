@@ -96,15 +96,16 @@ def test_a_row_gets_the_same_in_any_batch():
 
 
 @pytest.mark.parametrize("filters", [{"top_k": 10}, {"top_p": 1 - 1e-6}, {"min_p": 1e-6}])
-def test_a_filter_that_removes_nothing_changes_no_draw(filters):
-    logits = torch.full((50, VOCAB), -math.inf)
-    logits[:, ::300] = torch.randn(50, 10, generator=torch.manual_seed(3))
+def test_few_candidates_are_drawn_likeliest_first_as_stored_jobs_expect(filters):
+    values = torch.randn(10, generator=torch.manual_seed(3))
 
-    def ids(**settings):
+    def drawn_values(values, **settings):
+        logits = torch.full((50, VOCAB), -math.inf)
+        logits[:, ::300] = values
         rows = [SamplingRow(SamplingParams(1.0, seed=seed, **settings), [1]) for seed in range(50)]
-        return [choice.id for choice in sample(logits.clone(), rows)]
+        return [values[choice.id // 300] for choice in sample(logits, rows)]
 
-    assert ids(**filters) == ids()
+    assert drawn_values(values, **filters) == drawn_values(values.sort(descending=True).values)
 
 
 @pytest.mark.parametrize("filters", [{}, {"top_k": 4}, {"top_p": 0.8}])

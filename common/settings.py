@@ -220,8 +220,10 @@ class WorkerSettings(Settings):
     """The bits per weight of a GPTQ checkpoint whose config does not give them"""
     gptq_groupsize: int | None = None
     """The group size of a GPTQ checkpoint whose config does not give it; -1 for whole rows"""
-    kv_cache_dtype: Literal["fp8_e4m3fn", "fp8_e5m2"] | None = None
-    """Store the KV cache in 8 bits, which halves it. Needs the cuda kernels. Unset: the activations' precision"""
+    kv_cache_dtype: Literal["float32", "float16", "fp8_e4m3fn", "fp8_e5m2"] | None = None
+    """The precision of the KV cache. Unset: float16 on the cpu kernels, else the activations' precision"""
+    exact_arithmetic: bool = False
+    """On a CPU, multiply in float32 with the checkpoint's exact weights, and round no activations. Slower"""
     lora_adapters: Several = ()
     """LoRA adapters, with commas between: `name=folder`, `name=hub-id` or `hub-id`, which may have `@revision`"""
     draft_heads: str | None = None

@@ -28,6 +28,7 @@ def worker_flags(checkpoint: Checkpoint, settings: WorkerSettings) -> dict[str, 
     whole = checkpoint.whole
     flags: dict[str, object] = {
         "--kv-cache-dtype": settings.kv_cache_dtype,
+        "--exact-arithmetic": "true" if settings.exact_arithmetic else None,
         "--gptq-bits": settings.gptq_bits,
         "--gptq-groupsize": settings.gptq_groupsize,
     }

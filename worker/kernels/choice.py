@@ -73,15 +73,24 @@ def choose_kernels(
     graph_sizes: Sequence[int],
     shard: Shard,
     cache_dtype: torch.dtype | None = None,
+    rounds: bool = False,
 ) -> Kernels:
-    """Build the kernels that `name` asks for, or else the fastest for the device. `dtype` is that of the weights."""
+    """Build the kernels that `name` asks for, or else the fastest for the device. `dtype` is that of the weights.
+
+    With `rounds`, the `cpu` kernels give up some precision for speed.
+    """
     torch.set_num_threads(num_threads)
     wanted = name or device.type
-    if cache_dtype and wanted != "cuda":
-        raise StartupError("--kv-cache-dtype needs the cuda kernels: leave it out")
     if wanted == "cpu":
-        return _cpu_kernels(device, num_threads, shard)
+        default_cache_dtype = torch.float16 if rounds and dtype != torch.float32 else torch.float32
+        return _cpu_kernels(device, num_threads, shard, cache_dtype or default_cache_dtype, rounds)
 
+    activation_dtype = torch.float32 if wanted != "cuda" and device.type == "cpu" else dtype
+    if cache_dtype == activation_dtype:
+        cache_dtype = None
+    if cache_dtype and (wanted != "cuda" or cache_dtype.itemsize > 1):
+        kept = str(activation_dtype).removeprefix("torch.")
+        raise StartupError(f"the {wanted} kernels keep this model's KV cache in {kept}: leave out --kv-cache-dtype")
     if wanted == "cuda":
         obstacle = _obstacle_to_cuda(device, dtype, workload, shard, cache_dtype)
         if shard.all_reduce_min(not obstacle):  # shards must agree, or their pages and sums would differ
@@ -97,13 +106,15 @@ def choose_kernels(
     return ReferenceKernels(device, torch.float32 if device.type == "cpu" else dtype, shard)
 
 
-def _cpu_kernels(device: torch.device, num_threads: int, shard: Shard) -> Kernels:
+def _cpu_kernels(
+    device: torch.device, num_threads: int, shard: Shard, cache_dtype: torch.dtype, rounds: bool
+) -> Kernels:
     if device.type != "cpu":
         raise StartupError(f"the cpu kernels do not run on {device}: leave out --kernels, or add --device cpu")
     from worker.kernels.cpu.backend import CpuKernels  # numba is slow to import
 
     torch.set_num_threads(1)  # torch's idle threads would spin on the cores that ours work on
-    return CpuKernels(num_threads, shard)
+    return CpuKernels(num_threads, shard, cache_dtype, rounds)
 
 
 def _obstacle_to_cuda(

@@ -39,6 +39,7 @@ class Linear:
     gated: bool = False
     limit: float = 0.0  # of `CLAMPED_SWIGLU`
     num_members: int = 1  # layers of one shape that are stacked in `weight` and `bias`, as experts are
+    by_head: bool = False  # it is for `linear_by_head`
     in_float32: bool = False  # its float weights and its result are float32, whatever the kernels' dtype
     row_bias: Tensor | None = None  # [tokens, outputs] a further bias, from LoRA. It is set after `prepare`
 

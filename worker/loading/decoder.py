@@ -33,7 +33,12 @@ from worker.weights.matrices import QUANTIZERS
 from worker.weights.reader import Weights
 
 DEFAULT_GRAPH_SIZES = 1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 448, 512
-CACHE_DTYPES: dict[str | None, torch.dtype] = {"fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+CACHE_DTYPES: dict[str | None, torch.dtype] = {
+    "float32": torch.float32,
+    "float16": torch.float16,
+    "fp8_e4m3fn": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+}
 FORMATS_WITH_FLOAT_HEAD = "fp8", "mxfp4", "bitsandbytes"
 
 log = logging.getLogger(__name__)
@@ -142,8 +147,9 @@ def _build_kernels(source: DecoderSource, options: Options, weight_precision: Pr
     workload = _workload(source, weight_precision, shard)
     cache_dtype = CACHE_DTYPES.get(options.kv_cache_dtype)
     dtype = weight_precision.dtype
+    rounds = not options.exact_arithmetic
     return choose_kernels(
-        options.kernels, options.device, dtype, workload, options.threads, graph_sizes, shard, cache_dtype
+        options.kernels, options.device, dtype, workload, options.threads, graph_sizes, shard, cache_dtype, rounds
     )
 
 

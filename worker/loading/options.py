@@ -19,6 +19,7 @@ class Options:
     dtype: str | None = None
     quantize: str | None = None
     kv_cache_dtype: str | None = None
+    exact_arithmetic: bool = False
     speculate: int = 0
     max_total_tokens: int | None = None
     max_batch_prefill_tokens: int | None = None

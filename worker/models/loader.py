@@ -137,7 +137,7 @@ class WeightLoader:
     def derived(self, piece: WeightSlice, derive: Callable[[Tensor], Tensor], num_members: int) -> Linear:
         """Make a stack of float layers, whose weight is a function of a stored one."""
         weight = derive(as_floats(self._read_matrix(piece._replace(name=self.prefix + piece.name))))
-        return self.prepare(Linear(weight, num_members=num_members))
+        return self.prepare(Linear(weight, num_members=num_members, by_head=True))
 
     def prepare(self, linear: Linear, rounding: str | None = None) -> Linear:
         """Cast float weights and quantize them by `rounding`, then hand the layer to the kernels."""

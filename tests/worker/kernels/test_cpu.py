@@ -12,6 +12,7 @@ from tests.support.kernels import (
     recur_in_steps,
     run,
 )
+from worker.kernels.cpu.backend import CpuKernels
 from worker.kernels.operands import Activation, AttentionConfig, Linear, Norm, Routing, Scoring
 
 
@@ -94,6 +95,20 @@ def test_attention_s_options(cpu, options, spans):
     first = attend_in_steps(cpu, heads, sequences, 0, spans)
     torch.testing.assert_close(first, attend_in_steps(REFERENCE, heads, sequences, 0, spans), atol=1e-4, rtol=1e-4)
     assert torch.equal(attend_in_steps(cpu, heads, sequences, 1, spans), first)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.parametrize("latent_size", [0, 18])
+def test_a_narrow_cache_rounds_as_torch_does(dtype, latent_size):
+    heads = AttentionConfig(6, 2, 24, 0.2, latent_size=latent_size)
+    [qkv] = random_sequences(heads, [150])
+    qkv[:, -1] *= 1e-5  # subnormal
+    qkv[7, -10] = -1e6
+    queries, cached = qkv.tensor_split([heads.widths[0]], dim=1)
+    largest = torch.finfo(dtype).max
+    rounded = torch.cat([queries, cached.clamp(-largest, largest).to(dtype).float()], dim=1)
+    actual = attend_in_steps(CpuKernels(2, cache_dtype=dtype), heads, [qkv], 0, rotates=False)
+    assert torch.equal(actual, attend_in_steps(CpuKernels(2), heads, [rounded], 1, rotates=False))
 
 
 @pytest.mark.parametrize("delta_rule", [False, True])

@@ -3,6 +3,7 @@
 import math
 import os
 import platform
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -18,14 +19,18 @@ from worker.weights.quantized import Quantized
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 CPUs")
 ASSEMBLE = """
 import numba
-from worker.kernels.cpu.pairs import dot_pairs, load_codes
-from worker.kernels.cpu.vector import load, store
+from worker.kernels.cpu.constants import ConstantsType
+from worker.kernels.cpu.dots import dot, first_sums, to_floats
+from worker.kernels.cpu.encodings import Encoding, decode
+from worker.kernels.cpu.vector import store
 
-@numba.njit(numba.void(*map(numba.types.CPointer, (numba.float32, numba.uint8, numba.float32))))
-def product(pair, codes, sums):
-    store(sums, dot_pairs(pair, load_codes(codes, 0), load(sums)))
+def product(word, line, out, encoding):
+    sums = dot(word, decode(line, 1, line, encoding), first_sums(word, encoding), encoding)
+    store(out, to_floats(sums, encoding))
 
-print(product.inspect_asm(product.signatures[0]))
+for encoding in Encoding(12), Encoding(4, 8):
+    types = *map(numba.types.CPointer, (numba.float32, numba.uint8, numba.float32)), ConstantsType(encoding)
+    print(numba.njit(numba.void(*types), no_cpython_wrapper=True)(product).inspect_asm(types))
 """
 
 
@@ -87,6 +92,32 @@ def test_a_row_is_the_same_in_any_batch_and_only_its_own_nan_spoils_it(cpu, bits
         assert torch.equal(apply_linear(cpu, layer, x[-size:]), whole[-size:])
 
 
+@pytest.mark.parametrize(("inputs", "group_size"), [(64, 64), (37, 32), (200, 128), (601, 601), (70, 16)])
+def test_inputs_of_8_bits(rounding, inputs, group_size):
+    layer = Linear(random_weight(38, inputs, 4, group_size), torch.randn(38), gated=True)
+    x = torch.randint(-127, 128, (54, inputs)) / 64
+    x[:, ::16] = 127 / 64  # so that each group's scale is 1/64, and rounding loses nothing
+    whole = apply_linear(rounding, layer, x)
+    torch.testing.assert_close(whole, apply_linear(REFERENCE, layer, x), atol=1e-5, rtol=1e-5)
+    for size in 1, 2, 7:
+        assert torch.equal(apply_linear(rounding, layer, x[-size:]), whole[-size:])
+
+    x = torch.randn(9, inputs)
+    expected = apply_linear(REFERENCE, layer, x)
+    assert 0 < (apply_linear(rounding, layer, x) - expected).norm() < 0.015 * expected.norm()
+
+
+@pytest.mark.parametrize("code", [0, 15])
+def test_the_largest_sums_of_8_bit_inputs_end_in_range(rounding, code):
+    weight = random_weight(16, 256, 4, 64)
+    layer = Linear(replace(weight, codes=weight.codes.fill_(code)))
+    x = torch.tensor([[3.0, 3, 3, 3], [-3, -3, -3, -3], [3, 3, -3, -3], [0, 0, 0, 0], [0, 0, 0, torch.nan]]).repeat(
+        1, 64
+    )
+    expected = apply_linear(REFERENCE, layer, x)
+    torch.testing.assert_close(apply_linear(rounding, layer, x), expected, atol=1e-5, rtol=1e-5, equal_nan=True)
+
+
 def test_a_cpu_with_no_special_instructions():
     test = f"{__file__}::test_any_grouping[37-32-False-4]"
     # The fixtures above this folder would import transformers, which takes seconds.
@@ -97,13 +128,15 @@ def test_a_cpu_with_no_special_instructions():
 
 @on_x86
 @pytest.mark.parametrize(
-    ("name", "features", "instruction"),
+    ("name", "features", "instructions"),
     [
-        ("haswell", "+avx2", "vpmaddwd"),
-        ("alderlake", "+avx2,+avxvnni", "vpdpwssd"),
-        ("znver4", "+avx2,+avx512bw,+avx512vnni", "vpdpwssd"),
+        ("haswell", "+avx2", {"vpmaddwd", "vpmaddubsw", "vpaddw"}),
+        ("alderlake", "+avx2,+avxvnni", {"vpdpwssd", "vpdpbusd"}),
+        ("skylake-avx512", "+avx2,+avx512bw", {"vpmaddwd", "vpaddw", "zmm0"}),
+        ("znver4", "+avx2,+avx512bw,+avx512vnni", {"vpdpwssd", "vpdpbusd", "zmm0"}),
     ],
 )
-def test_each_cpu_gets_its_best_instruction(name, features, instruction):
+def test_each_cpu_gets_its_best_instructions(name, features, instructions):
     variables = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
-    assert instruction in subprocess.check_output([sys.executable, "-c", ASSEMBLE], env=variables, text=True)
+    assembly = subprocess.check_output([sys.executable, "-c", ASSEMBLE], env=variables, text=True)
+    assert instructions <= set(re.findall(r"\w+", assembly))

@@ -35,10 +35,11 @@ def linear_arguments(x: Tensor, layer: Linear, out: Tensor, add: bool, blocks: B
     assert layer.bias is not None  # `prepare` gives every layer one
     table = blocks.table if blocks else UNUSED_INTS
     max_rows = blocks.most_rows if blocks else len(x)
-    wide_rows = WIDE_ROWS if isinstance(layer.weight, Tensor) else integer.WIDE_ROWS
+    has_floats = isinstance(layer.weight, Tensor)
+    wide_rows = WIDE_ROWS if has_floats else integer.WIDE_ROWS
     return LinearArgs(
         x=x,
-        panels=layer.weight,
+        panels=layer.weight if has_floats else layer.weight.codes.view(torch.uint8),
         bias=layer.bias,
         out=out,
         num_rows=len(x),

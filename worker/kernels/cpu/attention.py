@@ -23,7 +23,18 @@ from worker.kernels.cpu.maths import (
     tanh,
 )
 from worker.kernels.cpu.matmul import Rows, multiply, multiply_paged
-from worker.kernels.cpu.vector import Pointer, fma, if_less, lane_numbers, load, scratch, splat, store, transpose
+from worker.kernels.cpu.vector import (
+    Pointer,
+    fma,
+    if_less,
+    lane_numbers,
+    load,
+    scratch,
+    scratch_like,
+    splat,
+    store,
+    transpose,
+)
 
 # The softmax is taken a block of keys at a time. Blocks start at fixed positions, and a masked
 # one changes nothing, so the sums do not depend on how a prompt was cut into chunks.
@@ -139,7 +150,7 @@ def _score_block(
 ) -> None:
     """Compute `queries @ keys` a page at a time, while that page's values, or the next latents, are prefetched."""
     paging = op.paging
-    latent_keys = scratch(paging.padded_size * PAGE_SIZE)
+    latent_keys = scratch_like(paging.cache, paging.padded_size * PAGE_SIZE)
     for at in range(0, num_keys, PAGE_SIZE):
         keys = page_keys(paging, token, start + at, kv_head)
         upcoming = page_values(paging, token, start + at, kv_head)

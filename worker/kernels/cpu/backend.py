@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from worker.kernels.batch import ForwardBatch
-from worker.kernels.cpu import attention, integer, kv_cache, linear, recurrent, rounding, rowwise
+from worker.kernels.cpu import attention, integer, kv_cache, linear, packing, recurrent, rounding, rowwise, twelve_bits
 from worker.kernels.cpu import experts as moe
 from worker.kernels.cpu.arguments import (
     UNUSED_FLOATS,
@@ -23,9 +23,9 @@ from worker.kernels.cpu.arguments import (
     rows_of,
     sequences,
 )
-from worker.kernels.cpu.linear import LinearArgs
-from worker.kernels.cpu.llvm import LANES
+from worker.kernels.cpu.llvm import LANES, cpu_has
 from worker.kernels.cpu.matmul import Rows
+from worker.kernels.cpu.packing import PackedWeight
 from worker.kernels.cpu.recording import Recorder
 from worker.kernels.interface import Kernels
 from worker.kernels.memory import Arena, reserve
@@ -48,14 +48,21 @@ from worker.weights.quantized import Quantized
 
 
 class CpuKernels(Kernels):
-    """Kernels in numba. Weights keep their own precision, and everything else is float32."""
+    """Kernels in numba. Activations are float32.
+
+    With `rounds`, and AVX2, bfloat16 weights are multiplied as integers too, and 4-bit weights with 8-bit inputs.
+    """
 
     name = "cpu"
     page_size = kv_cache.PAGE_SIZE
     block_rows = linear.BLOCK_ROWS
 
-    def __init__(self, num_threads: int, shard: Shard = UNSHARDED) -> None:
+    def __init__(
+        self, num_threads: int, shard: Shard = UNSHARDED, cache_dtype: torch.dtype = torch.float32, rounds: bool = False
+    ) -> None:
         super().__init__(torch.device("cpu"), torch.float32, shard)
+        self.cache_dtype = cache_dtype
+        self._rounds = rounds and cpu_has("avx2")
         self._recorder = Recorder(num_threads)
         self._arena = Arena()
         # There is one workspace of each size, and it is never freed, since recordings point into it.
@@ -69,9 +76,13 @@ class CpuKernels(Kernels):
         bias = torch.zeros(weight.shape[0]) if layer.bias is None else layer.bias.float()
         bias = linear.to_panels(bias[:, None], layer).contiguous()
         if isinstance(weight, Quantized):
-            return replace(layer, weight=integer.pack(weight, layer, self._arena.copy), bias=bias)
-        panels = linear.to_panels(as_floats(weight), layer)
-        return replace(layer, weight=self._arena.copy(panels), bias=bias)
+            packed = packing.pack(weight, layer, self._rounds)
+        elif self._rounds and not layer.by_head and isinstance(weight, Tensor) and weight.dtype == torch.bfloat16:
+            packed = twelve_bits.pack(weight, layer, self._recorder.run_kernel)
+        else:
+            panels = linear.to_panels(as_floats(weight), layer)
+            return replace(layer, weight=self._arena.copy(panels), bias=bias)
+        return replace(layer, weight=packed.copied(self._arena.copy), bias=bias)
 
     def page_shape(self, heads: AttentionConfig) -> tuple[int, ...]:
         return heads.num_kv_heads, heads.num_cached_parts, padded(heads.size) * self.page_size
@@ -89,8 +100,15 @@ class CpuKernels(Kernels):
         self._recorder.call(function)
 
     def embed(self, ids: Tensor, table: Linear, out: Tensor, *, add: bool = False) -> None:
-        arguments = rowwise.EmbedArgs(ids, table.weight, out, out.shape[1], add)
-        self._recorder.add(rowwise.embed, arguments, num_tasks=len(out))
+        weight = table.weight
+        width = out.shape[1]
+        if isinstance(weight, Tensor):
+            self._recorder.add(rowwise.embed, rowwise.EmbedArgs(ids, weight, out, width, add), num_tasks=len(out))
+            return
+        num_lines = padded(width) // twelve_bits.LINE_INPUTS
+        codes = weight.codes.view(torch.uint8)
+        arguments = twelve_bits.EmbedArgs(ids, codes, weight.scales, out, width, num_lines, weight.num_groups, add)
+        self._recorder.add(twelve_bits.embed, arguments, num_tasks=len(out))
 
     def select(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
         arguments = rowwise.SelectArgs(x, rows, out, out.shape[1])
@@ -122,39 +140,32 @@ class CpuKernels(Kernels):
 
     def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False, blocks: Blocks | None = None) -> None:
         arguments = linear_arguments(x, layer, out, add, blocks)
-        if isinstance(layer.weight, Tensor):
+        weight = layer.weight
+        if isinstance(weight, Tensor):
             self._recorder.add(linear.linear, arguments, arguments.num_tasks)
-        else:
-            self._integer_linear(x, layer.weight, arguments)
-
-    def _integer_linear(self, x: Tensor, weight: integer.PackedWeight, layer: LinearArgs) -> None:
+            return
         rounded = self._round_inputs(x, weight)
-        arguments = integer.IntegerArgs(
-            layer=layer._replace(x=rounded.rows.first, panels=weight.codes, num_inputs=rounded.rows.stride),
-            scales_and_zeros=weight.scales_and_zeros,
-            num_pairs=rounded.num_pairs,
-            group_size=rounded.group_size,
-            num_groups=weight.num_groups,
-            table=floats_or_unused(weight.table),
-        )
-        self._recorder.add(integer.linear, arguments, layer.num_tasks)
+        table = floats_or_unused(weight.table)
+        integer_arguments = integer.IntegerArgs(arguments, rounded, weight.scales, weight.num_groups, table)
+        self._recorder.add(integer.linear, integer_arguments, arguments.num_tasks)
 
-    def _round_inputs(self, x: Tensor, weight: integer.PackedWeight) -> rounding.RoundedRows:
+    def _round_inputs(self, x: Tensor, weight: PackedWeight) -> rounding.RoundedRows:
         """Record the rounding of `x` to integers, and return where they will be."""
-        width = len(weight.column_scales)
-        num_pairs = padded(width) // 2
-        stride = padded(num_pairs + 1 + weight.num_groups)  # a row's pairs, its scale and its groups' sums
-        workspace = self._workspace(1 << (len(x) * stride).bit_length())  # powers of two, so that there are few
-        rounded = rounding.RoundedRows(Rows(workspace, stride), num_pairs, weight.group_size)
+        num_rows, num_inputs = x.shape
+        num_columns = len(weight.column_scales)
+        num_words = num_rows * weight.num_groups * weight.encoding.row_words
+        workspace = self._workspace(1 << num_words.bit_length())  # powers of two, so that there are few
+        rounded = rounding.RoundedRows(workspace, num_rows, padded(num_columns), weight.group_size, weight.encoding)
         arguments = rounding.RoundArgs(
-            x=Rows(x, x.shape[1]),
+            x=Rows(x, num_inputs),
             order=UNUSED_INTS if weight.order is None else weight.order,
             has_order=weight.order is not None,
             column_scales=weight.column_scales,
-            width=width,
+            num_columns=num_columns,
+            num_groups=weight.num_groups,
             out=rounded,
         )
-        self._recorder.add(rounding.round_inputs, arguments, num_tasks=len(x))
+        self._recorder.add(rounding.round_inputs, arguments, num_tasks=num_rows)
         return rounded
 
     def linear_by_head(self, x: Tensor, layer: Linear, out: Tensor) -> None:

@@ -11,7 +11,7 @@ from worker.kernels.cpu.compiler import inlined
 from worker.kernels.cpu.llvm import LANES
 from worker.kernels.cpu.maths import load_some, store_some
 from worker.kernels.cpu.matmul import PagedPanel, Rows
-from worker.kernels.cpu.vector import Pointer, store
+from worker.kernels.cpu.vector import Pointer, store, store_column
 
 PAGE_SIZE = LANES
 
@@ -94,8 +94,7 @@ def rotate_and_cache(arguments: Pointer, token: int) -> None:
         value = key if paging.is_latent else key + paging.num_kv_heads * paging.head_size
         keys = page_keys(paging, token, position, kv_head)
         values = page_values(paging, token, position, kv_head)
-        if not paging.is_latent:
-            for k in range(paging.head_size):
-                keys[k * PAGE_SIZE + slot] = key[k]
         for k in range(0, paging.head_size, LANES):
+            if not paging.is_latent:
+                store_column(keys + k * PAGE_SIZE + slot, load_some(key + k, paging.head_size - k))
             store(values + k * PAGE_SIZE + slot * LANES, load_some(value + k, paging.head_size - k))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from worker.kernels.cpu.compiler import compiled, inlined
 from worker.kernels.cpu.llvm import LANES
-from worker.kernels.cpu.tiles import WIDE_PANELS, Tile, in_tiles
+from worker.kernels.cpu.tiles import WIDE_PANELS, Tile, cut_into_tiles, in_tiles
 from worker.kernels.cpu.vector import Pointer, fma, load, prefetch, scratch, splat, store
 
 Panel = TypeVar("Panel")
@@ -92,7 +92,7 @@ def _make_multiply(
     @compiled
     def multiply(x: Rows, num_rows: int, panel: Panel, depth: int, out: Rows, add: bool, upcoming: Panel) -> None:
         """Write or add `x @ panel` to 16 columns of `out`, and meanwhile prefetch `upcoming`."""
-        run_tiles(num_rows, Operands(x, panel, 0, depth, out, add, upcoming))
+        run_tiles(cut_into_tiles(num_rows), Operands(x, panel, 0, depth, out, add, upcoming))
 
     return multiply
 

@@ -10,7 +10,8 @@ from numba import types
 from torch import Tensor
 
 from worker.kernels.cpu.compiler import c_function
-from worker.kernels.cpu.vector import BFLOAT16, FLOAT16
+from worker.kernels.cpu.constants import Constants, ConstantsType
+from worker.kernels.cpu.narrow import BFLOAT16, E4M3, E5M2, FLOAT16
 
 # A call is this many 8-byte words: the kernel's address, its number of tasks, and its arguments as a C struct.
 CALL_WORDS = 32
@@ -23,9 +24,10 @@ _POINTERS = {
     torch.float32: types.CPointer(types.float32),
     torch.int32: types.CPointer(types.int32),
     torch.uint8: types.CPointer(types.uint8),
-    torch.int8: types.CPointer(types.int8),
     torch.bfloat16: types.CPointer(BFLOAT16),
     torch.float16: types.CPointer(FLOAT16),
+    torch.float8_e4m3fn: types.CPointer(E4M3),
+    torch.float8_e5m2: types.CPointer(E5M2),
 }
 
 
@@ -53,6 +55,8 @@ def _pack(value: Any) -> bytes:
     if isinstance(value, Tensor):
         assert value.is_contiguous()
         return struct.pack("P", value.data_ptr())
+    if isinstance(value, Constants):
+        return bytes(8)
     return struct.pack("d" if isinstance(value, float) else "q", value)
 
 
@@ -62,6 +66,8 @@ def _layout(value: Any) -> Any:
         return type(value), tuple(map(_layout, value))
     if isinstance(value, Tensor):
         return value.dtype
+    if isinstance(value, Constants):
+        return value
     return float if isinstance(value, float) else int
 
 
@@ -71,6 +77,8 @@ def _numba_type(layout: Any) -> Any:
         return types.NamedTuple(tuple(map(_numba_type, fields)), cls)
     if isinstance(layout, torch.dtype):
         return _POINTERS[layout]
+    if isinstance(layout, Constants):
+        return ConstantsType(layout)
     return types.float64 if layout is float else types.int64
 
 

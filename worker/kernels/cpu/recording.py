@@ -30,6 +30,9 @@ class Recorder:
     def run_once(self, operations: Callable[[], None]) -> None:
         self._replay(self._record(operations))
 
+    def run_kernel(self, kernel: Callable[[Any, int], None], arguments: tuple[Any, ...], num_tasks: int) -> None:
+        self.run_once(partial(self.add, kernel, arguments, num_tasks))
+
     def add(self, kernel: Callable[[Any, int], None], arguments: tuple[Any, ...], num_tasks: int) -> None:
         self._program.add(kernel, arguments, num_tasks)
 

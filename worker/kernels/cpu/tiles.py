@@ -1,7 +1,7 @@
 """Cuts rows into tiles, whose sums fit in registers."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from numba import int64
 
@@ -16,7 +16,23 @@ WIDE_PANELS = 3  # with a row or two, memory is the limit, and it is fastest whe
 Tile = Callable[[Any, int, int, int], None]
 
 
-def in_tiles(tile_of_height: Callable[[int], Tile]) -> Callable[[int, Any], None]:
+class Tiling(NamedTuple):
+    """Tiles of nearly even heights, since a short one would wait on its own sums."""
+
+    num_tiles: int
+    height: int
+    num_taller: int  # by one row
+    prefetch_step: int  # each tile prefetches its share, so that memory is busy for as long as the arithmetic is
+
+
+@inlined
+def cut_into_tiles(num_rows: int) -> Tiling:
+    num_tiles = (num_rows + TILE_ROWS - 1) // TILE_ROWS
+    height, num_taller = divmod(num_rows, num_tiles)
+    return Tiling(num_tiles, height, num_taller, (LANES + num_tiles - 1) // num_tiles)
+
+
+def in_tiles(tile_of_height: Callable[[int], Tile]) -> Callable[[Tiling, Any], None]:
     """Build a function that covers any number of rows with tiles.
 
     Each height has a micro-kernel of its own, in which it is a constant, so the compiler unrolls the loops over it.
@@ -24,13 +40,11 @@ def in_tiles(tile_of_height: Callable[[int], Tile]) -> Callable[[int, Any], None
     tile_1, tile_2, tile_3, tile_4, tile_5, tile_6 = map(tile_of_height, range(1, TILE_ROWS + 1))
 
     @inlined
-    def run(num_rows: int, operands: Any) -> None:
-        num_tiles = (num_rows + TILE_ROWS - 1) // TILE_ROWS
-        # Each tile prefetches its share, so that memory is busy for as long as the arithmetic is.
-        prefetch_step = (LANES + num_tiles - 1) // num_tiles
+    def run(tiling: Tiling, operands: Any) -> None:
+        num_tiles, least_height, num_taller, prefetch_step = tiling
         row = int64(0)  # with a plain 0, numba would compile every tile a second time, for that constant
         for index in range(num_tiles):
-            height = (num_rows + index) // num_tiles  # even heights: a short tile waits on its own sums
+            height = least_height + (index < num_taller)
             if height == 6:
                 tile_6(operands, row, index, prefetch_step)
             elif height == 5:

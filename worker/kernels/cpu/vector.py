@@ -12,14 +12,11 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import lower_builtin, type_callable
 
-from worker.kernels.cpu.llvm import F32, FLOATS, I16, I32, I64, INTS, LANES, VECTOR, Emitter, instruction, lowering
+from worker.kernels.cpu.llvm import F32, FLOATS, I32, I64, INTS, LANES, VECTOR, Emitter, instruction, lowering
+from worker.kernels.cpu.narrow import narrow, stored_type, widen
 
 Vector: TypeAlias = Any
 Pointer: TypeAlias = Any
-
-# numba has no 16-bit floats on a CPU, so a pointer to one of these integer types stands for them.
-BFLOAT16 = types.uint16
-FLOAT16 = types.int16
 
 
 def _define_arithmetic(function: Any, llvm_name: str) -> None:
@@ -64,32 +61,24 @@ def splat(emitter: Emitter, number: float) -> Vector:
 
 @instruction(VECTOR)
 def load(emitter: Emitter, pointer: Pointer) -> Vector:
-    """Read 16 numbers as float32. bfloat16 must be stored with lane i beside lane i + 8."""
-    builder = emitter.builder
+    """Read 16 numbers as float32."""
     element = emitter.types[0].dtype
-    if element == FLOAT16:
-        return _widen_float16(emitter, emitter.read(pointer, ir.VectorType(I16, LANES)))
-    if element == BFLOAT16:
-        pairs = emitter.read(pointer, ir.VectorType(I32, LANES // 2))
-        low = builder.shl(pairs, pairs.type(16))
-        high = builder.and_(pairs, pairs.type(-1 << 16))
-        return builder.bitcast(emitter.shuffle(low, high, range(LANES)), FLOATS)
-    return emitter.read(pointer, FLOATS)
-
-
-def _widen_float16(emitter: Emitter, halves: Any) -> Any:
-    builder = emitter.builder
-    if emitter.has("f16c") or emitter.has("neon"):
-        return builder.fpext(builder.bitcast(halves, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
-    # Elsewhere LLVM would call a function that numba does not link. So move the bits, and correct the exponent's bias.
-    shifted = builder.shl(builder.sext(halves, INTS), INTS(13))
-    bits = builder.and_(shifted, INTS(~(0b111 << 28)))  # without the extra copies of the sign
-    return builder.fmul(builder.bitcast(bits, FLOATS), FLOATS(2.0 ** (127 - 15)))
+    return widen(emitter, emitter.read(pointer, stored_type(element)), element)
 
 
 @instruction(types.void)
 def store(emitter: Emitter, pointer: Pointer, vector: Vector) -> None:
-    emitter.builder.store(vector, emitter.builder.bitcast(pointer, FLOATS.as_pointer()), align=1)
+    """Write 16 numbers, rounded to the pointer's type."""
+    emitter.write(pointer, narrow(emitter, vector, emitter.types[0].dtype))
+
+
+@instruction(types.void)
+def store_column(emitter: Emitter, pointer: Pointer, vector: Vector) -> None:
+    """As `store`, but to the same lane of 16 consecutive vectors."""
+    builder = emitter.builder
+    numbers = narrow(emitter, vector, emitter.types[0].dtype)
+    for row in range(LANES):
+        emitter.write(builder.gep(pointer, [I64(row * LANES)]), builder.extract_element(numbers, I32(row)))
 
 
 @instruction(types.void)
@@ -107,6 +96,14 @@ def scratch(emitter: Emitter, count: int) -> Pointer:
     return memory
 
 
+@instruction(lambda pointer, count: pointer)
+def scratch_like(emitter: Emitter, pointer: Pointer, count: int) -> Pointer:
+    """As `scratch`, for numbers of a pointer's type."""
+    memory = emitter.builder.alloca(stored_type(emitter.types[0].dtype).element, count)
+    memory.align = 4 * LANES
+    return memory
+
+
 @instruction(types.CPointer(types.int64))
 def integer_scratch(emitter: Emitter, count: int) -> Pointer:
     return emitter.builder.alloca(I64, count)
@@ -117,12 +114,13 @@ def transpose(emitter: Emitter, source: Pointer, out: Pointer) -> None:
     """Write the transpose of 16 consecutive vectors. Four perfect shuffles swap a number's row and column."""
     builder = emitter.builder
     half = LANES // 2
-    rows = [emitter.read(builder.gep(source, [I64(row * LANES)]), FLOATS) for row in range(LANES)]
+    row_type = stored_type(emitter.types[0].dtype)
+    rows = [emitter.read(builder.gep(source, [I64(row * LANES)]), row_type) for row in range(LANES)]
     interleavings = [[first + index // 2 + index % 2 * LANES for index in range(LANES)] for first in (0, half)]
     for _ in range(4):
         rows = [emitter.shuffle(rows[row], rows[row + half], lanes) for row in range(half) for lanes in interleavings]
     for row, vector in enumerate(rows):
-        builder.store(vector, builder.bitcast(builder.gep(out, [I64(row * LANES)]), FLOATS.as_pointer()), align=1)
+        emitter.write(builder.gep(out, [I64(row * LANES)]), vector)
 
 
 @instruction(types.float32)

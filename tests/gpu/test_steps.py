@@ -1,5 +1,6 @@
 """The engine's steps on a CUDA device: their graphs, and on the simulated one also their copies, waits and launches."""
 
+import weakref
 from contextlib import contextmanager
 
 import pytest
@@ -101,6 +102,26 @@ def test_padding_writes_to_no_page_in_use(gpu, small):
     for cache in model.memory.caches.values():
         written = cache.flatten(2).any(dim=2).nonzero().tolist()
         assert written == [[5, 0], [5, 1], [5, 2], [5, 3], [7, 0], [model.capacity.num_pages, 0]]
+
+
+def test_no_graph_outlives_clearing_since_nccl_would_wait_for_it_at_exit(simulated, small, monkeypatch):
+    alive = weakref.WeakSet()
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "__init__", lambda graph: alive.add(graph))
+    graphs = engine_on(simulated, small).model.kernels._graphs
+    assert alive
+    graphs.clear()
+    assert not alive
+
+
+def test_torch_s_cached_memory_is_given_back_before_each_capture(simulated, small, monkeypatch):
+    model = engine_on(simulated, small).model
+    simulated.computes = False
+    model.kernels._graphs.clear()
+    captures_under_way = []
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: captures_under_way.append(simulated.capture))
+    for _ in range(2):  # the second is a replay
+        model.forward([Chunk([1, 2, 3], 0, [5])])
+    assert captures_under_way == [None]
 
 
 def events_of_a_step(gpu, engine):

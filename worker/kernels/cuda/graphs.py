@@ -53,6 +53,7 @@ class CudaGraphs:
 
     def clear(self) -> None:
         self._recordings.clear()
+        self._recording = []
 
     def _can_capture(self, batch: ForwardBatch) -> bool:
         size = len(batch.chunks)
@@ -76,6 +77,7 @@ class CudaGraphs:
             self._stream = torch.cuda.Stream(self._device)
             self._pool = torch.cuda.graph_pool_handle()
         torch.cuda.synchronize(self._device)
+        torch.cuda.empty_cache()  # graphs cannot use what torch keeps for reuse, and it is not freed during a capture
         gc.disable()  # an old graph that is freed meanwhile would spoil the capture
         try:
             with torch.cuda.stream(self._stream), warnings.catch_warnings():

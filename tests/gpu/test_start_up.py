@@ -17,6 +17,7 @@ from worker.kernels.batch import Chunk
 from worker.kernels.choice import choose_kernels
 from worker.kernels.cuda import experts, fused, int4, scaled_mm
 from worker.kernels.cuda.fast_paths import FastPath
+from worker.kernels.cuda.graphs import CudaGraphs
 from worker.kernels.operands import AttentionConfig, Routing, Scoring
 from worker.kernels.shard import UNSHARDED
 from worker.kernels.workload import Workload
@@ -131,6 +132,13 @@ def test_faulty_graphs_and_faulty_triton_kernels_are_dropped(monkeypatch, caplog
     monkeypatch.setattr(fused, "activate", lambda *_: None)
     assert choose(Workload()).name == "reference"
     assert "The slower reference kernels are used" in caplog.text
+
+
+@pytest.mark.usefixtures("simulated_with_checks")
+def test_graphs_are_dropped_if_their_pieces_are_replayed_wrongly(monkeypatch, caplog):
+    monkeypatch.setattr(CudaGraphs, "between_pieces", lambda _, operations, batch: operations(batch))
+    assert choose(Workload()).padded_sizes == ()
+    assert "Not using capture in CUDA graphs" in caplog.text
 
 
 def assert_as_on_a_cpu(model, folder, bound, **options):

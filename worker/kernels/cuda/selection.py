@@ -38,7 +38,7 @@ class Selection:
 
     def build(self, graph_sizes: Sequence[int]) -> CudaKernels:
         if graph_sizes:
-            fault = self._find_fault(self._basic_trials(), fast_paths=(), in_graphs=True)
+            fault = self._find_fault([*self._basic_trials(), trials.pieces], fast_paths=(), in_graphs=True)
             if not self._passes_everywhere("capture in CUDA graphs", fault):
                 graph_sizes = ()
 

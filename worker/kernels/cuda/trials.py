@@ -139,6 +139,26 @@ def mlp(kernels: Kernels) -> Iterator[Step]:
     return _with_two_inputs(forward, x, out, kernels)
 
 
+def pieces(kernels: Kernels) -> Iterator[Step]:
+    """Run padded steps, whose graphs are cut where the sequences matter. As in a model, the last piece is empty."""
+    numbers = _Numbers(kernels)
+    layer = kernels.prepare(Linear(numbers.quarters(WIDTH, WIDTH) / 8))
+    x, y, out = (numbers.activations(MAX_TOKENS, WIDTH) for _ in range(3))
+
+    def scale_by_sequences(batch: ForwardBatch) -> None:
+        kernels.scale(y, len(batch.chunks), out)
+
+    def forward(batch: ForwardBatch) -> None:
+        for source in x, out:
+            kernels.linear(source, layer, y)
+            kernels.with_sequences(scale_by_sequences, batch)
+
+    buffers = BatchBuffers(MAX_TOKENS, NUM_SEQUENCES, 1, kernels.device)
+    for num_sequences in 1, NUM_SEQUENCES:
+        yield Step(forward, buffers.fill([Chunk([0, 0], 0, [0])] * num_sequences, MAX_TOKENS), out)
+        x.neg_()
+
+
 def quantized_linear(bits: int | None, num_rows: int, kernels: Kernels) -> Iterator[Step]:
     """Multiply by integer weights, or without `bits` by FP8 ones."""
     numbers = _Numbers(kernels)

@@ -61,6 +61,13 @@ def test_the_order_of_the_draw_changes_at_the_same_number_of_candidates(count):
     assert_as_plain(logits, rows_of([{"top_k": count}, {"top_k": VOCAB}, {"min_p": 0.01}] * 2))
 
 
+def test_ties_at_the_edge_of_the_nucleus_count_as_candidates():
+    logits = torch.full((6, VOCAB), -9.0)
+    logits[:, :10] = 0
+    logits[:, 100:160] = 1  # with the ties, more than the plain sampler looks at first
+    assert_as_plain(logits, rows_of([{"top_p": 0.945}] * 6))
+
+
 def test_rows_of_several_tiles_whose_padding_is_not_read():
     vocab_size = 2 * sampling.TILE_SIZE + 77
     padded = (torch.randn(len(MIXED), vocab_size + 9) * 4).bfloat16().float()

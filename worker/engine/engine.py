@@ -254,7 +254,7 @@ class Engine:
         for state, work, chunk in pending.chunks:
             first_row = end_row
             end_row += chunk.num_logits
-            if not self._is_running(state):  # it has left since the launch
+            if not self._is_running(state) or not state.sequence.pages:  # it has left or restarted since the launch
                 continue
             self._late.drop(state)  # any logits from before a preemption
             if state.sequence.is_scoring:

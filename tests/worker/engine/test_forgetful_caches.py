@@ -61,6 +61,20 @@ def test_when_steps_are_launched_before_the_last_tokens_are_read(folder, alone):
     assert {id_: samples(tokens) for id_, tokens in run_all(engine, REQUESTS).items()} == alone
 
 
+def test_a_sequence_may_lose_its_pages_while_its_step_is_pending(folder, alone, monkeypatch):
+    engine = small_engine(folder, max_batch_prefill_tokens=64)
+    engine.model.runs_ahead = True
+    steps = count(1)
+
+    def sample_late():
+        if next(steps) == 1:
+            raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(engine, "_sample_late", sample_late)
+    outputs = run_all(engine, {id_: REQUESTS[id_] for id_ in ("1", "130")})
+    assert all(samples(tokens) == alone[id_] for id_, tokens in outputs.items())
+
+
 def test_on_another_worker(folder, alone):
     engine = small_engine(folder)
     engine.add("130", REQUESTS["130"], generated=[id_ for id_, _ in alone["130"][:33]])

@@ -76,7 +76,7 @@ def find_threshold(best: Tensor, logits: Tensor, rows: Sequence[SamplingRow]) ->
     passes[:, 0] = True
 
     threshold = best.masked_fill(~passes, math.inf).amin(dim=1, keepdim=True)
-    counted = torch.where(top_k < vocab_size, in_top_k, passes)
+    counted = torch.where(top_k < vocab_size, in_top_k, best >= threshold)  # with the ties at top-p's edge
     return threshold, counted[:, -1] & best[:, -1].isfinite()
 
 

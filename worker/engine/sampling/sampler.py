@@ -29,7 +29,7 @@ from worker.engine.sampling.filters import (
     top_candidates,
 )
 from worker.engine.sampling.logits_processors import FLOAT32, SamplingRow, has_processors, process_logits, to_device
-from worker.kernels.operands import DRAW_BITS, NUM_CANDIDATES, WEIGHT_BITS
+from worker.kernels.operands import DRAW_BITS, WEIGHT_BITS
 from worker.kernels.transfers import HostCopy
 
 MIN_TEMPERATURE = 1e-5  # anything colder is greedy

@@ -40,7 +40,7 @@ class PagedRunner:
         self.module = module
         self.capacity = capacity
         self.vocab_size = vocab_size
-        self.placement = Placement("transformers", kernels.device, kernels.name)
+        self.placement = Placement("transformers", kernels.device, kernels.name, dtype=kernels.dtype)
         self._kernels = kernels
         self._num_attention_calls = 0
         self.progress: Callable[[], object] = lambda: (self._num_attention_calls, kernels.progress())

@@ -12,6 +12,7 @@ NO_ROW = -1
 # Sampling multiplies a random draw by a sum of probabilities, both as integers, and that must fit in 63 bits.
 DRAW_BITS = 24
 WEIGHT_BITS = 38
+UNDECIDED = -1  # in place of a token that a sampling kernel leaves to the plain sampler
 NUM_CANDIDATES = 64  # filters usually keep fewer tokens than this, and then no more are sorted
 
 

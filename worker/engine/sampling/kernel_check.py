@@ -1,6 +1,7 @@
 """Takes the fused sampling kernel into use, if it draws what the plain sampler draws."""
 
 import logging
+from importlib import import_module
 
 import torch
 
@@ -24,14 +25,13 @@ log = logging.getLogger(__name__)
 
 def load_sampling_kernel(placement: Placement, vocab_size: int) -> SamplingKernel | None:
     """Return the kernel, compiled and checked, or None if the plain sampler is to be used."""
-    if placement.kernels != "cuda":
+    if placement.kernels not in ("cpu", "cuda"):
         return None
     try:
-        from worker.kernels.cuda.sampling import sample as kernel
-
+        kernel: SamplingKernel = import_module(f"worker.kernels.{placement.kernels}.sampling").sample
         for dtype in {placement.dtype, torch.float32}:  # logits processors work in float32
             _check(kernel, placement.device, dtype, vocab_size)
-    except Exception as error:  # Triton's compiler and launcher raise many kinds
+    except Exception as error:  # compilers and launchers raise many kinds
         log.warning("The slower plain sampler is used, since the fused one failed its check: %s", first_line(error))
         return None
     return kernel

@@ -29,7 +29,7 @@ from worker.engine.sampling.filters import (
     top_candidates,
 )
 from worker.engine.sampling.logits_processors import FLOAT32, SamplingRow, has_processors, process_logits, to_device
-from worker.kernels.operands import DRAW_BITS, WEIGHT_BITS
+from worker.kernels.operands import DRAW_BITS, UNDECIDED, WEIGHT_BITS
 from worker.kernels.transfers import HostCopy
 
 MIN_TEMPERATURE = 1e-5  # anything colder is greedy
@@ -156,6 +156,13 @@ def _fused(kernel: SamplingKernel, logits: Tensor, rows: Sequence[SamplingRow]) 
     """Sample in one launch. The settings go to the device in one copy, or in none if all rows are greedy."""
     if all(row.sampling.temperature < MIN_TEMPERATURE for row in rows):
         return kernel(logits, logits.new_zeros(len(rows), NUM_KERNEL_SETTINGS, dtype=torch.float32))
+    table = kernel(logits, _kernel_settings(logits, rows))
+    if logits.is_cpu and (undecided := np.flatnonzero(table.numpy()[:, IDS] == UNDECIDED).tolist()):
+        _fill_rows(table, _among_all, logits, rows, undecided)
+    return table
+
+
+def _kernel_settings(logits: Tensor, rows: Sequence[SamplingRow]) -> Tensor:
     vocab_size = logits.shape[1]
     values: list[float] = []
     for row in rows:
@@ -164,7 +171,7 @@ def _fused(kernel: SamplingKernel, logits: Tensor, rows: Sequence[SamplingRow]) 
         top_k = min(sampling.top_k, vocab_size)
         values += temperature, top_k, sampling.top_p, sampling.min_p, _random_bits(sampling.seed, len(row.history))
     settings = np.array(values, np.float64).clip(max=FLOAT32.max).astype(np.float32)
-    return kernel(logits, to_device(logits, settings.reshape(len(rows), NUM_KERNEL_SETTINGS)))
+    return to_device(logits, settings.reshape(len(rows), NUM_KERNEL_SETTINGS))
 
 
 def _greedy(logits: Tensor, rows: Sequence[SamplingRow]) -> Tensor:

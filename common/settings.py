@@ -220,8 +220,8 @@ class WorkerSettings(Settings):
     """The bits per weight of a GPTQ checkpoint whose config does not give them"""
     gptq_groupsize: int | None = None
     """The group size of a GPTQ checkpoint whose config does not give it; -1 for whole rows"""
-    kv_cache_dtype: Literal["float32", "float16", "fp8_e4m3fn", "fp8_e5m2"] | None = None
-    """The precision of the KV cache. Unset: float16 on the cpu kernels, else the activations' precision"""
+    kv_cache_dtype: Literal["float32", "int16", "int8", "fp8_e4m3fn", "fp8_e5m2"] | None = None
+    """The KV cache's type: fp8 on a GPU, the others on a CPU. Unset: int16 there, but for float32 weights"""
     exact_arithmetic: bool = False
     """On a CPU, multiply in float32 with the checkpoint's exact weights, and round no activations. Slower"""
     lora_adapters: Several = ()

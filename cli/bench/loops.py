@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from worker.kernels.cpu.pairs import dot_pairs
 
 from worker.kernels.cpu.llvm import LANES
-from worker.kernels.cpu.pairs import dot_pairs
 from worker.kernels.cpu.program import Program
 from worker.kernels.cpu.vector import Pointer, fma, load, prefetch, scratch, splat, store
 

@@ -2,6 +2,7 @@
 
 import torch
 
+from common.generation import GenerationRequest, SamplingParams
 from worker.engine.scheduler import UNLIMITED, Scheduler, Work
 from worker.engine.sequence import SequenceState
 
@@ -77,6 +78,17 @@ def worst_error(model, reference, ids):
         texts.step()
     assert len(texts.errors) == 36
     return torch.stack(texts.errors).max()
+
+
+def logprob_errors(engine, ids, expected):
+    """Return a row for each position: the error for the text's own token, and then for the 5 likeliest."""
+    engine.add("text", GenerationRequest(ids, 1, SamplingParams(), score_prompt=True, num_alternatives=5))
+    while not (outcomes := engine.step()):
+        pass
+    [(_, first_token)] = outcomes
+    rows = [[token, *token.alternatives] for token in first_token.prompt[1:]]
+    actual = torch.tensor([[token.logprob for token in row] for row in rows])
+    return (actual - expected.gather(1, torch.tensor([[token.id for token in row] for row in rows]))).abs()
 
 
 def assert_as_transformers(tokens, reference, prompt, atol=2e-4, **inputs):

@@ -14,6 +14,10 @@ from worker.kernels.shard import Shard
 from worker.kernels.workload import Workload
 
 MIN_DRIVERS = {"12": 525, "13": 580}  # by the major version of CUDA
+CACHE_DTYPES = {  # the values of --kv-cache-dtype that each set of kernels takes
+    "cpu": {"float32": torch.float32, "int16": torch.int16, "int8": torch.int8},
+    "cuda": {"fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2},
+}
 
 log = logging.getLogger(__name__)
 
@@ -81,16 +85,14 @@ def choose_kernels(
     """
     torch.set_num_threads(num_threads)
     wanted = name or device.type
+    if cache_dtype and cache_dtype not in CACHE_DTYPES.get(wanted, {}).values():
+        offered = " or ".join(CACHE_DTYPES.get(wanted, {}))
+        advice = f"use {offered}, or leave it out" if offered else "leave it out"
+        raise StartupError(f"the {wanted} kernels do not have this --kv-cache-dtype: {advice}")
     if wanted == "cpu":
-        default_cache_dtype = torch.float16 if rounds and dtype != torch.float32 else torch.float32
+        default_cache_dtype = torch.int16 if rounds and dtype != torch.float32 else torch.float32
         return _cpu_kernels(device, num_threads, shard, cache_dtype or default_cache_dtype, rounds)
 
-    activation_dtype = torch.float32 if wanted != "cuda" and device.type == "cpu" else dtype
-    if cache_dtype == activation_dtype:
-        cache_dtype = None
-    if cache_dtype and (wanted != "cuda" or cache_dtype.itemsize > 1):
-        kept = str(activation_dtype).removeprefix("torch.")
-        raise StartupError(f"the {wanted} kernels keep this model's KV cache in {kept}: leave out --kv-cache-dtype")
     if wanted == "cuda":
         obstacle = _obstacle_to_cuda(device, dtype, workload, shard, cache_dtype)
         if shard.all_reduce_min(not obstacle):  # shards must agree, or their pages and sums would differ

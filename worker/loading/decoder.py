@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from common.errors import StartupError
-from worker.kernels.choice import choose_kernels, is_before_ampere, torch_threads
+from worker.kernels.choice import CACHE_DTYPES, choose_kernels, is_before_ampere, torch_threads
 from worker.kernels.interface import Kernels
 from worker.kernels.shard import UNSHARDED, Shard
 from worker.kernels.workload import Workload
@@ -33,12 +33,6 @@ from worker.weights.matrices import QUANTIZERS
 from worker.weights.reader import Weights
 
 DEFAULT_GRAPH_SIZES = 1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 448, 512
-CACHE_DTYPES: dict[str | None, torch.dtype] = {
-    "float32": torch.float32,
-    "float16": torch.float16,
-    "fp8_e4m3fn": torch.float8_e4m3fn,
-    "fp8_e5m2": torch.float8_e5m2,
-}
 FORMATS_WITH_FLOAT_HEAD = "fp8", "mxfp4", "bitsandbytes"
 
 log = logging.getLogger(__name__)
@@ -145,7 +139,8 @@ def _names_format(quantize: str, format_name: str) -> bool:
 def _build_kernels(source: DecoderSource, options: Options, weight_precision: Precision, shard: Shard) -> Kernels:
     graph_sizes = _graph_sizes(source, options, weight_precision)
     workload = _workload(source, weight_precision, shard)
-    cache_dtype = CACHE_DTYPES.get(options.kv_cache_dtype)
+    cache_dtypes = CACHE_DTYPES["cpu"] | CACHE_DTYPES["cuda"]
+    cache_dtype = cache_dtypes[options.kv_cache_dtype] if options.kv_cache_dtype else None
     dtype = weight_precision.dtype
     rounds = not options.exact_arithmetic
     return choose_kernels(

@@ -41,9 +41,19 @@ class RopeTable:
         self.cos_sin = reserve((max_tokens, 2, config.num_pairs), torch.float32, device)
         self._config = config
         self._coefficients = lru_cache(1024)(self._compute_coefficients)
+        # On a CPU each operation of `_rows_for` would delay the step, so rows are kept by position where they can be.
+        self._keeps_rows = device.type == "cpu" and not config.steady_length and not config.mrope_axes
+        self._kept_rows = torch.empty(0)
 
     def fill(self, batch: ForwardBatch) -> None:
         """Write a row of `cos_sin` for each of the batch's tokens."""
+        if self._keeps_rows:
+            if batch.max_key_length > len(self._kept_rows):
+                all_positions = torch.arange(2 * batch.max_key_length)[:, None]
+                self._kept_rows = _rows_for(all_positions, *self._coefficients(0))
+            torch.index_select(self._kept_rows, 0, batch.positions, out=self.cos_sin[: batch.shape[0]])
+            return
+
         positions = batch.positions[:, None]
         if self._config.mrope_axes and any(chunk.mrope_positions is not None for chunk in batch.chunks):
             mrope_positions = torch.cat([_mrope_positions(chunk) for chunk in batch.chunks])
@@ -51,8 +61,7 @@ class RopeTable:
         frequencies, magnitudes = self._coefficients_for(batch.chunks)
         if frequencies.dim() == 2:  # a row for each token, which padding is not
             positions = positions[: len(frequencies)]
-        angles = positions * frequencies
-        torch.stack([angles.cos() * magnitudes, angles.sin() * magnitudes], dim=1, out=self.cos_sin[: len(angles)])
+        _rows_for(positions, frequencies, magnitudes, out=self.cos_sin[: len(positions)])
 
     def _coefficients_for(self, chunks: Sequence[Chunk]) -> Tensor:
         """Return frequencies and magnitudes: `[2, pairs]` if all tokens have the same, or else `[2, tokens, pairs]`."""
@@ -74,6 +83,11 @@ class RopeTable:
         """Return the frequencies and magnitudes for a sequence of this length, as `[2, pairs]`."""
         frequencies, magnitude = self._config.frequencies_for(length)
         return send(torch.stack([frequencies, torch.full_like(frequencies, magnitude)]), self.cos_sin.device)
+
+
+def _rows_for(positions: Tensor, frequencies: Tensor, magnitudes: Tensor, out: Tensor | None = None) -> Tensor:
+    angles = positions * frequencies
+    return torch.stack([angles.cos() * magnitudes, angles.sin() * magnitudes], dim=1, out=out)
 
 
 def rope_order(size: int, rope: RopeConfig | None) -> Tensor:

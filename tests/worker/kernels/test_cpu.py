@@ -97,18 +97,23 @@ def test_attention_s_options(cpu, options, spans):
     assert torch.equal(attend_in_steps(cpu, heads, sequences, 1, spans), first)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float8_e4m3fn, torch.float8_e5m2])
-@pytest.mark.parametrize("latent_size", [0, 18])
-def test_a_narrow_cache_rounds_as_torch_does(dtype, latent_size):
-    heads = AttentionConfig(6, 2, 24, 0.2, latent_size=latent_size)
+@pytest.mark.parametrize("dtype", [torch.int16, torch.int8])
+@pytest.mark.parametrize("options", [{}, {"latent_size": 18}, {"window": 33, "softcap": 2.0}])
+def test_a_cache_of_integers_rounds_each_key_and_value_on_its_own_scale(dtype, options):
+    heads = AttentionConfig(6, 2, 24, 0.2, **options)
     [qkv] = random_sequences(heads, [150])
-    qkv[:, -1] *= 1e-5  # subnormal
-    qkv[7, -10] = -1e6
     queries, cached = qkv.tensor_split([heads.widths[0]], dim=1)
-    largest = torch.finfo(dtype).max
-    rounded = torch.cat([queries, cached.clamp(-largest, largest).to(dtype).float()], dim=1)
-    actual = attend_in_steps(CpuKernels(2, cache_dtype=dtype), heads, [qkv], 0, rotates=False)
-    assert torch.equal(actual, attend_in_steps(CpuKernels(2), heads, [rounded], 1, rotates=False))
+    cached *= torch.rand(150, 1) * 2
+    cached[7] = 0
+    by_head = cached.unflatten(1, (-1, 24))
+    scales = by_head.abs().amax(dim=2, keepdim=True).clamp(min=1e-9) / torch.iinfo(dtype).max
+    rounded = torch.cat([queries, ((by_head / scales).round() * scales).flatten(1)], dim=1)
+
+    kernels = CpuKernels(2, cache_dtype=dtype)
+    actual = attend_in_steps(kernels, heads, [qkv], 0, rotates=False)
+    expected = attend_in_steps(REFERENCE, heads, [rounded], 0, rotates=False)
+    torch.testing.assert_close(actual, expected, atol=2e-4, rtol=0)
+    assert torch.equal(attend_in_steps(kernels, heads, [qkv], 1, rotates=False), actual)
 
 
 @pytest.mark.parametrize("delta_rule", [False, True])

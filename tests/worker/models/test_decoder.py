@@ -8,7 +8,7 @@ import torch
 from tests.support.checkpoints import GPT2, SMOLLM, edit_json, edit_tensors, oracle, save_tiny
 from tests.support.engines import load_engine
 from tests.support.families import VARIANTS
-from tests.support.logits import worst_error
+from tests.support.logits import logprob_errors, worst_error
 from tests.support.shards import in_shards
 from worker.kernels.batch import Chunk
 from worker.models.families import FAMILIES
@@ -85,16 +85,26 @@ def test_santacoder_as_it_was_first_published(tmp_path):
 def test_real_models(model_id):
     reference = oracle(model_id)
     for kernels in "cpu", "reference":
-        engine = load_engine(model_id, kernels=kernels)
+        engine = load_engine(model_id, kernels=kernels, exact_arithmetic=True)
         ids = engine.vocabulary.tokenizer.encode(TEXT).ids
         error = worst_error(engine.model, reference, ids)
         print(model_id, kernels, error)
         assert error < 1e-3
 
 
+@pytest.mark.parametrize(
+    ("settings", "limit"), [({}, 0.03), ({"exact_arithmetic": True, "kv_cache_dtype": "int16"}, 0.01)]
+)
+def test_rounding_keeps_a_real_model_s_logprobs_close(settings, limit):
+    engine = load_engine(SMOLLM, **settings)
+    ids = engine.vocabulary.tokenizer.encode(TEXT).ids
+    expected = oracle(SMOLLM)(torch.tensor([ids])).logits[0, :-1].log_softmax(dim=1)
+    assert 1e-4 < logprob_errors(engine, ids, expected).max() < limit
+
+
 def test_dtype_rounds_the_weights(tiny):
     ids = list(range(186))
-    model = load_engine(tiny, dtype="bfloat16").model
+    model = load_engine(tiny, dtype="bfloat16", exact_arithmetic=True).model
     rounded = oracle(tiny)
     for parameter in rounded.parameters():
         if parameter.dim() == 2:

@@ -69,6 +69,7 @@ def paging(heads: AttentionConfig, batch: ForwardBatch, cache: Tensor) -> kv_cac
         num_kv_heads=heads.num_kv_heads,
         head_size=heads.size,
         padded_size=padded(heads.size),
+        part_size=cache.shape[-1],
         is_latent=bool(heads.latent_size),
     )
 

@@ -9,7 +9,17 @@ from typing import NamedTuple
 import numpy as np
 
 from worker.kernels.cpu.compiler import compiled, inlined
-from worker.kernels.cpu.kv_cache import PAGE_SIZE, Paging, page_keys, page_values, paged_panel, qkv_head, values_offset
+from worker.kernels.cpu.kv_cache import (
+    PAGE_SIZE,
+    Paging,
+    has_scales,
+    page_keys,
+    page_values,
+    paged_panel,
+    qkv_head,
+    scales_of,
+    values_offset,
+)
 from worker.kernels.cpu.llvm import LANES
 from worker.kernels.cpu.maths import (
     LOG2_E,
@@ -29,6 +39,7 @@ from worker.kernels.cpu.vector import (
     if_less,
     lane_numbers,
     load,
+    prefetch,
     scratch,
     scratch_like,
     splat,
@@ -126,6 +137,8 @@ def _attend_tile(op: AttendArgs, kv_head: int, token: int, num_tokens: int) -> N
             row_scores = scores.first + row * BLOCK_KEYS
             _to_weights(row_scores, num_keys, padded, maxima + at, log_decays + at, totals + at, row_sums)
 
+        _apply_value_scales(paging, kv_head, token, start, num_keys, scores, num_rows)
+
         # sums += weights @ values, while the keys of the next block, or else of the next tile, are prefetched.
         has_next_block = start + BLOCK_KEYS < length
         next_token = token if has_next_block else next_tile_token
@@ -154,12 +167,36 @@ def _score_block(
     for at in range(0, num_keys, PAGE_SIZE):
         keys = page_keys(paging, token, start + at, kv_head)
         upcoming = page_values(paging, token, start + at, kv_head)
+        key_scales = scales_of(paging, keys)
+        if has_scales(paging):
+            prefetch(key_scales)
+            prefetch(scales_of(paging, upcoming))
         if paging.is_latent:
             for k in range(0, paging.padded_size * PAGE_SIZE, LANES * PAGE_SIZE):
                 transpose(keys + k, latent_keys + k)
             keys = latent_keys
             upcoming = page_keys(paging, token, start + at + PAGE_SIZE, kv_head)
         multiply(queries, num_rows, keys, paging.head_size, Rows(scores.first + at, BLOCK_KEYS), False, upcoming)
+        if has_scales(paging):
+            _scale_columns(scores, num_rows, at, key_scales)
+
+
+@inlined
+def _apply_value_scales(
+    paging: Paging, kv_head: int, token: int, start: int, num_keys: int, weights: Rows, num_rows: int
+) -> None:
+    if has_scales(paging):
+        for at in range(0, num_keys, PAGE_SIZE):
+            _scale_columns(weights, num_rows, at, scales_of(paging, page_values(paging, token, start + at, kv_head)))
+
+
+@inlined
+def _scale_columns(scores: Rows, num_rows: int, first_column: int, scales: Pointer) -> None:
+    """Multiply one page's scores or weights by the scales of its keys or values."""
+    factors = load(scales)
+    for row in range(num_rows):
+        at = scores.first + row * scores.stride + first_column
+        store(at, load(at) * factors)
 
 
 @inlined

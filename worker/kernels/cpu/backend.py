@@ -85,7 +85,7 @@ class CpuKernels(Kernels):
         return replace(layer, weight=packed.copied(self._arena.copy), bias=bias)
 
     def page_shape(self, heads: AttentionConfig) -> tuple[int, ...]:
-        return heads.num_kv_heads, heads.num_cached_parts, padded(heads.size) * self.page_size
+        return heads.num_kv_heads, heads.num_cached_parts, kv_cache.part_size(padded(heads.size), self.cache_dtype)
 
     def state_shape(self, recurrence: Recurrence) -> tuple[int, ...]:
         return recurrence.num_heads, padded(recurrence.value_size) // LANES, recurrence.key_size, LANES

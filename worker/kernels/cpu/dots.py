@@ -11,7 +11,8 @@ from llvmlite import binding, ir
 from numba import types
 
 from worker.kernels.cpu.encodings import Encoding
-from worker.kernels.cpu.llvm import FLOATS, I16, I32, INTS, LANES, SHORTS, VECTOR, Emitter, cpu_has, instruction
+from worker.kernels.cpu.llvm import FLOATS, I32, INTS, LANES, SHORTS, VECTOR, Emitter, cpu_has, instruction
+from worker.kernels.cpu.narrow import narrow
 from worker.kernels.cpu.vector import Pointer, Vector
 
 CODE_MIDDLE = 8
@@ -88,19 +89,12 @@ def _dot_portable(emitter: Emitter, sums: Any, weights: Any, inputs: Any) -> Any
 @instruction(types.void)
 def store_inputs(emitter: Emitter, words: Pointer, whole: Vector, encoding: Encoding) -> None:
     """Write 16 whole floats as integer inputs."""
-    builder = emitter.builder
-    narrow = ir.VectorType(ir.IntType(emitter.types[2].value.input_bits), LANES)
-    emitter.write(words, builder.trunc(_to_integers(emitter, whole), narrow))
+    element = types.Integer.from_bitwidth(emitter.types[2].value.input_bits)
+    emitter.write(words, narrow(emitter, whole, element))
 
 
 @instruction(types.void)
 def store_start(emitter: Emitter, start: Pointer, input_sums: Vector) -> None:
     """Write the word for `first_sums`. Lanes 0 and 2 have the sums of the inputs that go to each half of a lane."""
-    builder = emitter.builder
-    starts = _to_integers(emitter, builder.fmul(input_sums, FLOATS(-float(CODE_MIDDLE))))
-    emitter.write(start, builder.trunc(emitter.shuffle(starts, starts, [0, 2]), ir.VectorType(I16, 2)))
-
-
-def _to_integers(emitter: Emitter, whole: Any) -> Any:
-    """Return vectors whose low 22 bits are the integers. Unlike a conversion, this is defined for a NaN."""
-    return emitter.builder.bitcast(emitter.builder.fadd(whole, FLOATS(1.5 * 2**23)), INTS)
+    starts = narrow(emitter, emitter.builder.fmul(input_sums, FLOATS(-float(CODE_MIDDLE))), types.int16)
+    emitter.write(start, emitter.shuffle(starts, starts, [0, 2]))

@@ -3,15 +3,20 @@
 For each KV head, a page holds its keys as one panel, `[size][16 positions]`, and then its values as panels of
 `[16 positions][16 of size]`. So both of attention's products are the matrix product of the linear layers.
 Latent attention stores its keys as if they were values, and nothing else.
+
+In a cache of integers, each key and each value has a float32 scale, and these follow their part of the page. At 16 bits
+that is several times as precise as float16.
 """
 
 from typing import NamedTuple
 
+import torch
+
 from worker.kernels.cpu.compiler import inlined
 from worker.kernels.cpu.llvm import LANES
-from worker.kernels.cpu.maths import load_some, store_some
+from worker.kernels.cpu.maths import SMALLEST_RANGE, load_some, magnitude, max_of_lanes, maximum, store_some
 from worker.kernels.cpu.matmul import PagedPanel, Rows
-from worker.kernels.cpu.vector import Pointer, store, store_column
+from worker.kernels.cpu.vector import Pointer, Vector, as_floats, lane, largest_integer, splat, store, store_column
 
 PAGE_SIZE = LANES
 
@@ -28,19 +33,36 @@ class Paging(NamedTuple):
     num_kv_heads: int
     head_size: int
     padded_size: int  # the head size, rounded up to whole vectors
+    part_size: int  # of a head's keys or values in a page, with any scales
     is_latent: int
+
+
+def part_size(padded_size: int, dtype: torch.dtype) -> int:
+    scale_size = 0 if dtype.is_floating_point else torch.float32.itemsize // dtype.itemsize
+    return (padded_size + scale_size) * PAGE_SIZE
+
+
+@inlined
+def has_scales(paging: Paging) -> bool:
+    return largest_integer(paging.cache) > 0
+
+
+@inlined
+def scales_of(paging: Paging, part: Pointer) -> Pointer:
+    """Locate the scales of a page's keys or values."""
+    return as_floats(part + paging.padded_size * PAGE_SIZE)
 
 
 @inlined
 def values_offset(paging: Paging) -> int:
     """Return where the values start in a head's part of a page."""
-    return 0 if paging.is_latent else paging.padded_size * PAGE_SIZE
+    return 0 if paging.is_latent else paging.part_size
 
 
 @inlined
 def paged_panel(paging: Paging, token: int, position: int, kv_head: int, offset: int) -> PagedPanel:
     """Locate the pages of `token`'s sequence from `position` on, `offset` numbers into a head's part of each."""
-    head_stride = values_offset(paging) + paging.padded_size * PAGE_SIZE
+    head_stride = values_offset(paging) + paging.part_size
     pages = paging.page_table + paging.sequence_indices[token] * paging.table_stride + position // PAGE_SIZE
     return PagedPanel(paging.cache + kv_head * head_stride + offset, pages, paging.num_kv_heads * head_stride)
 
@@ -94,7 +116,23 @@ def rotate_and_cache(arguments: Pointer, token: int) -> None:
         value = key if paging.is_latent else key + paging.num_kv_heads * paging.head_size
         keys = page_keys(paging, token, position, kv_head)
         values = page_values(paging, token, position, kv_head)
+        if not paging.is_latent:
+            factor = _write_scale(paging, key, keys, slot)
+            for k in range(0, paging.head_size, LANES):
+                store_column(keys + k * PAGE_SIZE + slot, load_some(key + k, paging.head_size - k) * factor)
+        factor = _write_scale(paging, value, values, slot)
         for k in range(0, paging.head_size, LANES):
-            if not paging.is_latent:
-                store_column(keys + k * PAGE_SIZE + slot, load_some(key + k, paging.head_size - k))
-            store(values + k * PAGE_SIZE + slot * LANES, load_some(value + k, paging.head_size - k))
+            store(values + k * PAGE_SIZE + slot * LANES, load_some(value + k, paging.head_size - k) * factor)
+
+
+@inlined
+def _write_scale(paging: Paging, head: Pointer, part: Pointer, slot: int) -> Vector:
+    """Write the scale of a key or a value, if the cache has scales, and return its inverse."""
+    if not has_scales(paging):
+        return splat(1.0)
+    largest = splat(SMALLEST_RANGE)
+    for k in range(0, paging.head_size, LANES):
+        largest = maximum(largest, magnitude(load_some(head + k, paging.head_size - k)))
+    scale = max_of_lanes(largest) / largest_integer(part)
+    scales_of(paging, part)[slot] = lane(scale, 0)
+    return 1.0 / scale

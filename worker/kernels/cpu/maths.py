@@ -21,6 +21,7 @@ from worker.kernels.operands import SWIGLU_ALPHA, Activation
 
 # Adding this rounds a float32 to a whole number, and leaves that number plus the exponent's bias in its lowest bits.
 ROUNDER = 1.5 * 2**23 + 127
+SMALLEST_RANGE = 1e-15  # that is rounded to integers. Below it, results could be subnormal, which is slow
 LOG2_E = 1 / math.log(2)
 EXP2_SERIES = tuple(math.log(2) ** power / math.factorial(power) for power in range(6, -1, -1))  # Taylor's
 

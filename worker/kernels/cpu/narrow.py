@@ -1,31 +1,20 @@
-"""Converts vectors to and from the floats of 16 and 8 bits in which weights and the KV cache are stored."""
+"""Converts vectors to and from the narrower types in which weights and the KV cache are stored."""
 
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 
-from worker.kernels.cpu.llvm import F32, FLOATS, I8, I16, I32, INTS, LANES, Emitter, cpu_has
+from worker.kernels.cpu.llvm import FLOATS, I32, INTS, LANES, Emitter, cpu_has
 
-# numba has no such floats on a CPU, so a pointer to one of these types stands for each.
+# numba has no 16-bit floats on a CPU, so a pointer to one of these integer types stands for them.
 BFLOAT16 = types.uint16
-FLOAT16 = types.int16
-E4M3 = types.int8
-E5M2 = types.uint8
-
-SHORT_LANES = ir.VectorType(I16, LANES)
-BYTE_LANES = ir.VectorType(I8, LANES)
-HALVES = ir.VectorType(ir.HalfType(), LANES)
-LARGEST = {FLOAT16: 65504.0, E4M3: 448.0, E5M2: 57344.0}
-# E5M2 is the high byte of a float16. So is E4M3, but for its exponent's top bit, once it is divided by this.
-E4M3_FACTOR = 256.0
+FLOAT16 = types.Integer("float16_bits", bitwidth=16, signed=False)
 
 
 def stored_type(element: Any) -> Any:
     """Return the LLVM type of 16 numbers in memory."""
-    if element == types.float32:
-        return ir.VectorType(F32, LANES)
-    return SHORT_LANES if element in (BFLOAT16, FLOAT16) else BYTE_LANES
+    return FLOATS if element == types.float32 else ir.VectorType(ir.IntType(element.bitwidth), LANES)
 
 
 def widen(emitter: Emitter, stored: Any, element: Any) -> Any:
@@ -38,19 +27,13 @@ def widen(emitter: Emitter, stored: Any, element: Any) -> Any:
         return builder.bitcast(emitter.shuffle(low, high, range(LANES)), FLOATS)
     if element == FLOAT16:
         return _widen_float16(emitter, stored)
-    if element == E5M2:
-        return _widen_float16(emitter, builder.shl(builder.zext(stored, SHORT_LANES), SHORT_LANES(8)))
-    if element == E4M3:
-        shifted = builder.shl(builder.sext(stored, SHORT_LANES), SHORT_LANES(7))
-        halves = builder.and_(shifted, SHORT_LANES(~(1 << 14)))  # without the second copy of the sign
-        return builder.fmul(_widen_float16(emitter, halves), FLOATS(E4M3_FACTOR))
-    return stored
+    return stored if element == types.float32 else builder.sitofp(stored, FLOATS)
 
 
 def _widen_float16(emitter: Emitter, halves: Any) -> Any:
     builder = emitter.builder
     if cpu_has("f16c") or cpu_has("neon"):
-        return builder.fpext(builder.bitcast(halves, HALVES), FLOATS)
+        return builder.fpext(builder.bitcast(halves, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
     # Elsewhere LLVM would call a function that numba does not link. So move the bits, and correct the exponent's bias.
     shifted = builder.shl(builder.sext(halves, INTS), INTS(13))
     bits = builder.and_(shifted, INTS(~(0b111 << 28)))  # without the extra copies of the sign
@@ -58,21 +41,9 @@ def _widen_float16(emitter: Emitter, halves: Any) -> Any:
 
 
 def narrow(emitter: Emitter, vector: Any, element: Any) -> Any:
-    """Round float32 to one of the KV cache's types. What is too large for it becomes its largest number."""
-    builder = emitter.builder
+    """Round to integers of this type, in whose range the numbers must be. float32 stays as it is."""
     if element == types.float32:
         return vector
-    for comparison, limit in (">", LARGEST[element]), ("<", -LARGEST[element]):
-        vector = builder.select(builder.fcmp_ordered(comparison, vector, FLOATS(limit)), FLOATS(limit), vector)
-
-    # With the exponent's bias corrected, the wanted bits lie just below those of float32's exponent that are now 0.
-    exponent_bits, fraction_bits = {FLOAT16: (5, 10), E4M3: (4, 3), E5M2: (5, 2)}[element]
-    bias = 2 ** (exponent_bits - 1) - 1
-    bits = builder.bitcast(builder.fmul(vector, FLOATS(2.0 ** (bias - 127))), INTS)
-    lost_bits = 23 - fraction_bits
-    is_odd = builder.and_(builder.lshr(bits, INTS(lost_bits)), INTS(1))
-    rounded = builder.add(bits, builder.add(is_odd, INTS(2 ** (lost_bits - 1) - 1)))  # ties go to the even neighbour
-    sign_bit = 2 ** (exponent_bits + fraction_bits)
-    magnitudes = builder.and_(builder.lshr(rounded, INTS(lost_bits)), INTS(sign_bit - 1))
-    signs = builder.select(builder.icmp_signed("<", bits, INTS(0)), INTS(sign_bit), INTS(0))
-    return builder.trunc(builder.or_(signs, magnitudes), stored_type(element))
+    # The sum has the integers in its lowest bits. Unlike a conversion, that is defined for a NaN.
+    bits = emitter.builder.bitcast(emitter.builder.fadd(vector, FLOATS(1.5 * 2**23)), INTS)
+    return emitter.builder.trunc(bits, stored_type(element))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from worker.kernels.cpu.compiler import c_function
 from worker.kernels.cpu.constants import Constants, ConstantsType
-from worker.kernels.cpu.narrow import BFLOAT16, E4M3, E5M2, FLOAT16
+from worker.kernels.cpu.narrow import BFLOAT16, FLOAT16
 
 # A call is this many 8-byte words: the kernel's address, its number of tasks, and its arguments as a C struct.
 CALL_WORDS = 32
@@ -23,12 +23,13 @@ ARGUMENTS = 2
 _POINTERS = {
     torch.float32: types.CPointer(types.float32),
     torch.int32: types.CPointer(types.int32),
+    torch.int16: types.CPointer(types.int16),
+    torch.int8: types.CPointer(types.int8),
     torch.uint8: types.CPointer(types.uint8),
     torch.bfloat16: types.CPointer(BFLOAT16),
     torch.float16: types.CPointer(FLOAT16),
-    torch.float8_e4m3fn: types.CPointer(E4M3),
-    torch.float8_e5m2: types.CPointer(E5M2),
 }
+_pack_integer = struct.Struct("q").pack
 
 
 class Program:
@@ -42,33 +43,33 @@ class Program:
 
     def add(self, kernel: Callable[[Any, int], None], arguments: tuple[Any, ...], num_tasks: int) -> None:
         """Record `kernel(arguments, task)` for each task. The tasks may run in any order, and at once."""
-        address = _address(kernel, _layout(arguments))
-        call = struct.pack("qq", address, num_tasks) + _pack(arguments)
+        words: list[bytes] = []
+        address = _address(kernel, _flatten(arguments, words))
+        call = struct.pack("qq", address, num_tasks) + b"".join(words)
         assert len(call) <= CALL_BYTES
         self.code += call.ljust(CALL_BYTES, b"\0")
 
 
-def _pack(value: Any) -> bytes:
-    """Lay a value out as a C struct in which each pointer, float and integer has 8 bytes."""
+def _flatten(value: Any, words: list[bytes]) -> Any:
+    """Lay a value out in `words` as a C struct, in which each pointer, float and integer has 8 bytes.
+
+    Return a key that decides its numba type, and is cheaper to make than that type.
+    """
+    if isinstance(value, int):
+        words.append(_pack_integer(value))
+        return int
     if isinstance(value, tuple):
-        return b"".join(map(_pack, value))
+        return type(value), tuple([_flatten(field, words) for field in value])
     if isinstance(value, Tensor):
         assert value.is_contiguous()
-        return struct.pack("P", value.data_ptr())
-    if isinstance(value, Constants):
-        return bytes(8)
-    return struct.pack("d" if isinstance(value, float) else "q", value)
-
-
-def _layout(value: Any) -> Any:
-    """Return a key that decides a value's numba type, and is cheaper to make than that type."""
-    if isinstance(value, tuple):
-        return type(value), tuple(map(_layout, value))
-    if isinstance(value, Tensor):
+        words.append(_pack_integer(value.data_ptr()))
         return value.dtype
-    if isinstance(value, Constants):
-        return value
-    return float if isinstance(value, float) else int
+    if isinstance(value, float):
+        words.append(struct.pack("d", value))
+        return float
+    assert isinstance(value, Constants)
+    words.append(bytes(8))
+    return value
 
 
 def _numba_type(layout: Any) -> Any:

@@ -8,7 +8,7 @@ from worker.kernels.batch import ForwardBatch
 from worker.kernels.cpu.program import Program
 from worker.kernels.cpu.team import ThreadTeam
 
-MAX_RECORDINGS = 256
+MAX_RECORDINGS = 512
 
 # A forward pass: programs of kernel calls, and between them the functions that were given to `call`.
 Recording = list[Program | Callable[[], object]]

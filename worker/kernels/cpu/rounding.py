@@ -12,14 +12,21 @@ from worker.kernels.cpu.compiler import inlined
 from worker.kernels.cpu.dots import store_inputs, store_start
 from worker.kernels.cpu.encodings import HEADER_WORDS, Encoding
 from worker.kernels.cpu.llvm import LANES
-from worker.kernels.cpu.maths import load_some, magnitude, max_of_lanes, maximum, round_whole, sum_of_lanes
+from worker.kernels.cpu.maths import (
+    SMALLEST_RANGE,
+    load_some,
+    magnitude,
+    max_of_lanes,
+    maximum,
+    round_whole,
+    sum_of_lanes,
+)
 from worker.kernels.cpu.matmul import Rows
 from worker.kernels.cpu.vector import Pointer, fma, lane, load, rotate, scratch, splat, store
 
 # A group's dot product is at most the product of these Euclidean norms, which fits in 32 bits.
 MAX_INPUT_NORM = 65_000
 MAX_WEIGHT_NORM = 32_700
-SMALLEST_RANGE = 1e-15  # below this, results could be subnormal, which is slow
 
 # The words before a group's inputs.
 SCALE = 0

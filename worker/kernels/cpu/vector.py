@@ -81,6 +81,18 @@ def store_column(emitter: Emitter, pointer: Pointer, vector: Vector) -> None:
         emitter.write(builder.gep(pointer, [I64(row * LANES)]), builder.extract_element(numbers, I32(row)))
 
 
+@instruction(types.int64)
+def largest_integer(emitter: Emitter, pointer: Pointer) -> Any:
+    """Return the largest number of a pointer's type, or 0 if that is float32."""
+    element = emitter.types[0].dtype
+    return I64(0 if element == types.float32 else element.maxval)
+
+
+@instruction(types.CPointer(types.float32))
+def as_floats(emitter: Emitter, pointer: Pointer) -> Pointer:
+    return emitter.builder.bitcast(pointer, F32.as_pointer())
+
+
 @instruction(types.void)
 def prefetch(emitter: Emitter, pointer: Pointer) -> None:
     """Start to bring an address into the cache. Any address is safe."""

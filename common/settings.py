@@ -254,6 +254,10 @@ class WorkerSettings(Settings):
     """A folder of lock files, through which workers each take GPUs that no other has. It overrides --device"""
     prefix_caching: bool = True
     """Reuse the KV cache of prompts that start with the same tokens"""
+    kv_store: Path | None = None
+    """A folder that keeps the prefix cache across restarts, for all workers that see it. It holds users' prompts"""
+    kv_store_bytes: PositiveInt = 10 * 2**30
+    """The bytes that --kv-store may take. The chunks that were used least recently are deleted first"""
     disable_custom_kernels: bool = False
     """The same as --kernels reference"""
     health_file: Path | None = None
@@ -270,6 +274,8 @@ class WorkerSettings(Settings):
             raise ValueError("--max-batch-total-tokens must be at least --max-batch-prefill-tokens")
         if self.sharded is not None and self.num_shard and self.sharded != (self.num_shard > 1):
             raise ValueError("--sharded contradicts --num-shard: give only one")
+        if self.kv_store and not self.prefix_caching:
+            raise ValueError("--kv-store extends the prefix cache: leave out --prefix-caching false")
         names = [name for name, *_ in self.adapters]
         usable_names = set(names) - {"", "tgi", "dummy", *self.model_id}
         if len(usable_names) < len(names):

@@ -52,6 +52,8 @@ def run_worker(settings: WorkerSettings) -> None:
         pool = runner.run(join_pool(redis, identity, former_identities(checkpoint)))
         pool_settings = PoolSettings(identity, loaded.dtype, loaded.adapters, flags)
         runner.run(serve(loaded, redis, pool, pool_settings, adapter_files, settings))
+        if loaded.engine.store:
+            loaded.engine.store.close()
 
 
 def _read_adapters(checkpoint: Checkpoint, settings: WorkerSettings) -> dict[str, AdapterFiles]:

@@ -45,6 +45,7 @@ class SimulatedGpu:
         self._forbids_waits = False
         self._pinned = set()
         self._in_flight = []  # what happens when each copy that did not wait arrives
+        self._arriving = threading.Lock()  # the KV store's writer waits for copies too
         self._library = torch.library.Library("aten", "IMPL")
         monkeypatch.setattr(SimulatedGpu, "current", self)
         self._patch_torch(monkeypatch, total_bytes)
@@ -75,10 +76,11 @@ class SimulatedGpu:
     def wait(self, copies=None):
         """Let the copies so far arrive: all of them, or those before an event."""
         self.note("waits" if copies is None else "fences")
-        for arrive in list(self._in_flight if copies is None else copies):
-            if arrive in self._in_flight:
-                self._in_flight.remove(arrive)
-                arrive()
+        with self._arriving:
+            for arrive in list(self._in_flight if copies is None else copies):
+                if arrive in self._in_flight:
+                    self._in_flight.remove(arrive)
+                    arrive()
 
     def copy(self, target, source, non_blocking):
         """Copy between the host and the device."""

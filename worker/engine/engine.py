@@ -8,7 +8,7 @@ import logging
 import time
 from collections.abc import Collection, Iterable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,6 +32,9 @@ from worker.engine.sequence import Priority, SequenceState
 from worker.kernels.batch import Chunk
 from worker.models.context import MultimodalInputs
 from worker.models.interface import ChunkFailed, Drafter, ModelRunner
+
+if TYPE_CHECKING:  # the engine runs without the store's dependencies
+    from worker.engine.store.kv_store import KvStore
 
 Outcome = tuple[str, Token | Failure]  # with its sequence's id
 
@@ -77,6 +80,7 @@ class Engine:
         self.model = model
         self.vocabulary = vocabulary
         self.last_step: StepReport | None = None
+        self.store: KvStore | None = None  # it is made for the scheduler, and so is set afterwards
         self._adapter_numbers = {name: number for number, name in enumerate([None, *adapters])}
         self._drafter = drafter
         self._sampling_kernel = load_sampling_kernel(model.placement, model.vocab_size)
@@ -159,11 +163,15 @@ class Engine:
             self._pending = None
             if pending:
                 self._finish_step(pending)
+            elif self.store and self.store.is_loading:
+                self.store.wait_for_reader()
             else:
                 self._late.wait_for_any()
             self._sample_late()
             if self.model.runs_ahead and self._states and not self._pending:
                 self._pending = self._launch_step()
+            elif self.store:  # no further step may come
+                self.store.save()
         except torch.OutOfMemoryError:
             self._recover_from_oom()
         except ChunkFailed as error:
@@ -172,8 +180,11 @@ class Engine:
         return self._take_outcomes()
 
     def _launch_step(self) -> PendingStep | None:
-        """Plan a step, and start its forward pass. There is none if all sequences wait for their masks."""
+        """Plan a step, and start its forward pass. There is none if all sequences wait for masks or the store."""
         began_at = time.perf_counter()
+        if self.store:
+            self.store.save()  # before planning evicts any page
+            self.store.load()
         admissions_before = self.scheduler.num_admissions
         self._plan = self.scheduler.plan()
         if not self._plan:
@@ -218,6 +229,8 @@ class Engine:
         finished_at = time.perf_counter()
         self.last_step = pending.report._replace(forward_s=finished_at - max(pending.launched_at, self._finished_at))
         self._finished_at = finished_at
+        if self.store:
+            self.store.record_step(sum(work.num_tokens for _, work, _ in pending.chunks), self.last_step)
 
     def _sample_behind_next_step(self, due: list[DueToken], logits: Tensor, sampled_ids: Tensor) -> None:
         """Launch the sampling, then the next step with the tokens fed to it on the device, and only then read them."""

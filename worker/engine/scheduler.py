@@ -96,6 +96,8 @@ class Scheduler:
         for priority, sequences in groupby(self.running, _PRIORITY):
             tokens_left = self._token_allowance(priority, plan)
             for sequence in sequences:
+                if sequence.is_loading:
+                    continue
                 if sequence.is_prefilling:
                     count = prefill.take(sequence, most=tokens_left)
                 else:
@@ -130,7 +132,7 @@ class Scheduler:
         if sequence.priority is Priority.BACKGROUND:
             self.num_background_tokens += work.num_tokens
         for index in range(full_pages_before, sequence.num_computed // page_size):
-            self.cache.add_to_cache(sequence, index)
+            self.cache.add_computed_page(sequence, index)
 
     def budget(self, priority: Priority) -> Budget:
         """Say how much new work of a priority the next step could take. Work of a lower one would make way."""

@@ -28,6 +28,7 @@ class SequenceState:
     resume_points: set[int] = field(default_factory=set)  # lengths at which other sequences are likely to branch off
     last_snapshot: tuple[int, bytes] | None = None  # the length and hash of the last state that it has cached
     num_computed: int = 0  # tokens whose keys and values are in `pages`
+    is_loading: bool = False  # its pages are being read from the KV store, so it sits steps out
     sampled_row: int | None = None  # while its last token is a stand-in: that token's row among the device's samples
     num_cached: int | None = None  # tokens found in the prefix cache at its first admission
     num_scored: int | None = None  # while its prompt is being scored: the positions whose logits have been seen

@@ -22,10 +22,12 @@ from common.system.resources import free_memory_bytes, usable_cores
 from worker.engine.detokenizer import Vocabulary
 from worker.engine.engine import Engine
 from worker.engine.sampling.grammar import Grammars
+from worker.engine.store.folder import ChunkFolder
 from worker.kernels.choice import choose_device, torch_threads
 from worker.loading.cache_size import default_batch_size
 from worker.loading.decoder import DecoderSource, dtype_name, precision_name
 from worker.loading.gpus import claim_gpus
+from worker.loading.kv_store import build_kv_store, describe_numbers
 from worker.loading.options import Options
 from worker.loading.reserves import draft_head_bytes, vision_tower_bytes
 from worker.loading.shards import build
@@ -78,6 +80,7 @@ class _LoadedModel(NamedTuple):
 def load(checkpoint: Checkpoint, settings: WorkerSettings) -> LoadedEngine:
     """Load a model, on our decoder if it fits and otherwise on the transformers back end, and build its engine."""
     started_at = time.monotonic()
+    store_folder = ChunkFolder(settings.kv_store, settings.kv_store_bytes) if settings.kv_store else None
     draft_checkpoint = checkpoint.draft_heads(settings.draft_heads)
     config = load_config(checkpoint, settings.rope_scaling, settings.rope_factor)
     check_generates_text(config)
@@ -103,6 +106,11 @@ def load(checkpoint: Checkpoint, settings: WorkerSettings) -> LoadedEngine:
     share_prefixes = settings.prefix_caching and has_paged_cache
     engine = Engine(runner, files.vocabulary, share_prefixes=share_prefixes, adapters=files.adapters, drafter=drafter)
     adapter_digests = {name: digest(adapter.identity()) for name, adapter in files.adapters.items()}
+    if store_folder and has_paged_cache:
+        numbers = describe_numbers(checkpoint, settings, options, runner.placement, model.precision_name)
+        engine.store = build_kv_store(engine, store_folder, numbers, list(adapter_digests.values()))
+    elif store_folder:
+        log.warning("--kv-store has no effect, since the model runs without paged attention")
     return LoadedEngine(
         engine, grammars, model.encode_images, checkpoint.model_id, model.precision_name, adapter_digests
     )

@@ -69,6 +69,8 @@ class Heartbeat:
             await self._loop.publisher.store(renew=True)
             pool = await self._queue.announce(self._status(), self._pool_settings, self._adapter_files)
             self._check_against(pool)
+            if store := self._loaded.engine.store:
+                self._loop.telemetry.record_store(store.totals())
             await self._queue.add_metrics(self._loop.telemetry.metrics.take())
         self._touch_health_file()
         self._loop.look_for_work()  # nobody is woken when a lease lapses

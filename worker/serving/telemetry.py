@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Mapping
 from statistics import median
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ class Telemetry:
         self.metrics = Metrics()  # the heartbeat takes them to Redis, and an API from there
         self._spans: dict[Claim, trace.Span] = {}
         self._first_tokens: deque[_FirstToken] = deque(maxlen=64)  # of interactive sequences
+        self._store_totals: Mapping[str, int] = {}
 
     def first_token_s(self) -> float | None:
         """Return the median wait of the interactive sequences that have just had their first token."""
@@ -60,6 +62,12 @@ class Telemetry:
         if span := self._spans.pop(claim, None):
             span.set_attribute("generated_tokens", len(claim.generated))
             span.end()
+
+    def record_store(self, totals: Mapping[str, int]) -> None:
+        """Count what the KV store has done since the last call."""
+        for name, total in totals.items():
+            self.metrics.count(f"tokenmill_kv_store_{name}_total", total - self._store_totals.get(name, 0))
+        self._store_totals = totals
 
     def record_step(self, step: StepReport, *, failed: bool, delivery_s: float) -> None:
         """Count a step under the names that TGI has for the parts of one."""

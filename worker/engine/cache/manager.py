@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from typing import Protocol
 
 from worker.engine.cache.page_allocator import OutOfPages, PageAllocator
 from worker.engine.cache.states import RecurrentStates
@@ -13,6 +14,19 @@ from worker.models.interface import Capacity
 TURN_OPENING_TOKENS = 8
 
 
+class CacheObserver(Protocol):
+    """Is told what becomes of sequences' pages, as the KV store is."""
+
+    def on_start(self, sequence: SequenceState, reusable_hashes: list[bytes]) -> None:
+        """A sequence has got its pages, and what the prefix cache had of them."""
+
+    def on_page_computed(self, sequence: SequenceState, index: int) -> None:
+        """A page has been filled, and is in the prefix cache."""
+
+    def on_release(self, sequence: SequenceState) -> None:
+        """A sequence has given up its pages, if it had any."""
+
+
 class CacheManager:
     def __init__(self, capacity: Capacity, share_prefixes: bool) -> None:
         self.allocator = PageAllocator(capacity.num_pages)
@@ -22,6 +36,7 @@ class CacheManager:
         self._forgetful = [pool for pool in (self.windows, self.states) if pool]
         self._capacity = capacity
         self._share_prefixes = share_prefixes
+        self.observer: CacheObserver | None = None
 
     @property
     def can_rewind(self) -> bool:
@@ -58,7 +73,21 @@ class CacheManager:
         # Where it parts from an earlier prompt, as after a system prompt, later ones may too.
         sequence.resume_points.add(len(found) * page_size)
         sequence.resume_points.add((len(sequence.tokens) - TURN_OPENING_TOKENS) // page_size * page_size)
+        if self.observer:
+            self.observer.on_start(sequence, hashes)
         return True
+
+    def skip_to(self, sequence: SequenceState, length: int) -> None:
+        """Move a settled sequence on to a page boundary without computing. The caller fills its pages and its state."""
+        page_size = self._capacity.page_size
+        skipped = range(sequence.num_computed // page_size, length // page_size)
+        sequence.num_computed = length
+        sequence.resume_points.add(length)
+        for pool in self._forgetful:
+            pool.release(sequence)
+            pool.start_blank(sequence)
+        for index in skipped:
+            self._add_to_cache(sequence, index)
 
     def note_branch_points(self, sequence: SequenceState, others: Sequence[SequenceState]) -> None:
         """Have sequences that are yet to compute some of a new one's prefix keep what it needs to resume from there."""
@@ -109,21 +138,28 @@ class CacheManager:
             self.states.add_drafts(sequence, count)
         return True
 
-    def add_to_cache(self, sequence: SequenceState, index: int) -> None:
+    def add_computed_page(self, sequence: SequenceState, index: int) -> None:
         """Share a page that a sequence has just filled, and the state at its end."""
-        page_size = self._capacity.page_size
-        digest = sequence.page_hashes(page_size)[index]
-        self.allocator.add_to_cache(sequence.pages[index], digest)
-        if self.windows:
-            self.windows.allocator.add_to_cache(sequence.window_pages[index], digest)
-        if self.states and self._share_prefixes:
-            self.states.add_to_cache(sequence, (index + 1) * page_size, digest)
+        self._add_to_cache(sequence, index)
+        if self.observer:
+            self.observer.on_page_computed(sequence, index)
 
     def release(self, sequence: SequenceState) -> None:
         self.allocator.release(sequence.pages)
         sequence.pages = []
         for pool in self._forgetful:
             pool.release(sequence)
+        if self.observer:
+            self.observer.on_release(sequence)
+
+    def _add_to_cache(self, sequence: SequenceState, index: int) -> None:
+        page_size = self._capacity.page_size
+        digest = sequence.page_hashes(page_size)[index]
+        self.allocator.add_to_cache(sequence.pages[index], digest)
+        if self.windows:
+            self.windows.add_to_cache(sequence, index, digest)
+        if self.states and self._share_prefixes:
+            self.states.add_to_cache(sequence, (index + 1) * page_size, digest)
 
     def _reusable_hashes(self, sequence: SequenceState) -> list[bytes]:
         """Return the hashes of the pages that a sequence may take from the prefix cache."""

@@ -26,6 +26,10 @@ class RecurrentStates:
             (slot,) = self.allocator.take(0, shared=self.allocator.find(hashes[-1:]))
             sequence.states = {sequence.num_computed: slot}
 
+    def start_blank(self, sequence: SequenceState) -> None:
+        """Take a new slot for the state at which a sequence stands, which the caller fills."""
+        (sequence.states[sequence.num_computed],) = self.allocator.take(1)
+
     def settle(self, sequence: SequenceState) -> None:
         """Give back all states but the one that the sequence goes on from."""
         for length in sequence.states.keys() - {sequence.num_computed}:

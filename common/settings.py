@@ -228,8 +228,12 @@ class WorkerSettings(Settings):
     """LoRA adapters, with commas between: `name=folder`, `name=hub-id` or `hub-id`, which may have `@revision`"""
     draft_heads: str | None = None
     """A Medusa or MLP-speculator checkpoint for the model. As --model-id, such a checkpoint loads its base too"""
+    draft_model_id: str | None = None
+    """A small model with the same tokenizer that drafts for the served one, named as by --model-id"""
+    draft_quantize: Literal["int8", "int4", "fp8"] | None = None
+    """Quantize the draft model's weights while loading them. --quantize does not apply to it"""
     speculate: Annotated[int, Field(ge=0, le=64)] | None = None
-    """The most draft tokens for a sequence in a step. The output stays the same. Unset: one for each draft head"""
+    """The most drafts for a sequence in a step. The output stays the same. Unset: one a head, or 4 by a draft model"""
     threads: PositiveInt | None = None
     """CPU threads, which `serve` divides among its workers. Unset: one for each usable physical core"""
     max_batch_size: PositiveInt | None = None
@@ -274,6 +278,10 @@ class WorkerSettings(Settings):
             raise ValueError("--max-batch-total-tokens must be at least --max-batch-prefill-tokens")
         if self.sharded is not None and self.num_shard and self.sharded != (self.num_shard > 1):
             raise ValueError("--sharded contradicts --num-shard: give only one")
+        if self.draft_model_id and self.draft_heads:
+            raise ValueError("--draft-model-id and --draft-heads are two sources of drafts: give only one")
+        if self.draft_quantize and not self.draft_model_id:
+            raise ValueError("--draft-quantize needs --draft-model-id")
         if self.kv_store and not self.prefix_caching:
             raise ValueError("--kv-store extends the prefix cache: leave out --prefix-caching false")
         names = [name for name, *_ in self.adapters]

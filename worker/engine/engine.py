@@ -15,6 +15,7 @@ from torch import Tensor
 
 from common.generation import GenerationRequest, StepReport, Token
 from worker.engine.detokenizer import Vocabulary
+from worker.engine.draft_model import DraftModel
 from worker.engine.drafting import run_drafter
 from worker.engine.failures import NO_MEMORY, NOT_FINITE, UNKNOWN_TOKEN, Failure, check_request
 from worker.engine.late_masks import LateMasks
@@ -75,12 +76,14 @@ class Engine:
         share_prefixes: bool = True,
         adapters: Iterable[str] = (),
         drafter: Drafter | None = None,
+        draft_model: ModelRunner | None = None,
     ) -> None:
         self.scheduler = Scheduler(model.capacity, share_prefixes=share_prefixes)
         self.model = model
         self.vocabulary = vocabulary
         self.last_step: StepReport | None = None
         self.store: KvStore | None = None  # it is made for the scheduler, and so is set afterwards
+        self.draft_model = DraftModel(draft_model, model, share_prefixes) if draft_model else None
         self._adapter_numbers = {name: number for number, name in enumerate([None, *adapters])}
         self._drafter = drafter
         self._sampling_kernel = load_sampling_kernel(model.placement, model.vocab_size)
@@ -103,7 +106,7 @@ class Engine:
 
     def progress(self) -> object:
         """Return what keeps changing unless a step is stuck, even with only masks to wait for. For any thread."""
-        return self._num_steps, self.model.progress()
+        return self._num_steps, self.model.progress(), self.draft_model and self.draft_model.model.progress()
 
     def add(
         self,
@@ -146,6 +149,8 @@ class Engine:
             self.scheduler.remove(state.sequence)
             self._late.drop(state)
             state.mask.cancel()
+            if self.draft_model:
+                self.draft_model.remove(state)
         if not self._states:
             self._pending = None
 
@@ -209,7 +214,11 @@ class Engine:
     def _make_chunks(self, plan: list[Work]) -> list[ScheduledChunk]:
         """Turn a plan into the model's input, with as many drafts as the scheduler allows."""
         states = [self._states[work.sequence.id] for work in plan]
-        proposals = [state.propose_drafts() for state in states]
+        from_model = {}
+        if self.draft_model:
+            drafting = [state for state in states if self.scheduler.may_have_drafts(state.sequence)]
+            from_model = self.draft_model.propose(drafting, self.scheduler.room_for_drafts(plan))
+        proposals = [from_model.get(state) or state.propose_drafts() for state in states]
         counts = self.scheduler.schedule_drafts(plan, [len(drafts) for drafts in proposals])
         return [
             ScheduledChunk(state, work, state.next_chunk(work.num_tokens, drafts[:count]))
@@ -229,6 +238,8 @@ class Engine:
         finished_at = time.perf_counter()
         self.last_step = pending.report._replace(forward_s=finished_at - max(pending.launched_at, self._finished_at))
         self._finished_at = finished_at
+        if self.draft_model:
+            self.draft_model.record_step(self.last_step)
         if self.store:
             self.store.record_step(sum(work.num_tokens for _, work, _ in pending.chunks), self.last_step)
 

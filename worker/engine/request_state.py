@@ -59,6 +59,10 @@ class RequestState:
         return len(self.request.prompt) + self.request.max_new_tokens - len(self.sequence.tokens)
 
     @property
+    def max_drafts(self) -> int:
+        return min(self._capacity.max_drafts, self.num_tokens_left - 1)
+
+    @property
     def num_cached_prompt_tokens(self) -> int:
         return min(self.sequence.num_cached or 0, len(self.request.prompt))
 
@@ -76,7 +80,7 @@ class RequestState:
         """Return the longer of the drafts from its own text and those from the drafter."""
         if not self._prompt_lookup or self.sequence.is_prefilling:
             return []
-        most = min(self._capacity.max_drafts, self.num_tokens_left - 1)
+        most = self.max_drafts
         return max(self._prompt_lookup.propose(most), self.head_drafts[:most], key=len)
 
     def next_chunk(self, num_tokens: int, drafts: list[int]) -> Chunk:

@@ -110,9 +110,17 @@ class Scheduler:
         self.cache.extend([(sequence, sequence.num_computed + count) for sequence, count in plan])
         return sorted(plan, key=lambda work: (work.sequence.is_prefilling, work.sequence.adapter))
 
+    def room_for_drafts(self, plan: list[Work]) -> int:
+        """Return the number of tokens that drafts may add to a step."""
+        return min(self.capacity.max_drafting_step, self.step_limit) - _num_tokens(plan)
+
+    def may_have_drafts(self, sequence: SequenceState) -> bool:
+        """Say whether a sequence decodes, and has the highest priority here."""
+        return not sequence.is_prefilling and sequence.priority is self.running[0].priority
+
     def schedule_drafts(self, plan: list[Work], num_proposed: list[int]) -> list[int]:
         """Say how many of each work's drafts are run. They get only the tokens and pages that nothing else wants."""
-        tokens_left = min(self.capacity.max_drafting_step, self.step_limit) - _num_tokens(plan)
+        tokens_left = self.room_for_drafts(plan)
         counts = []
         for work, proposed in zip(plan, num_proposed, strict=True):
             count = min(proposed, tokens_left)
@@ -168,9 +176,8 @@ class Scheduler:
         return allowance
 
     def _reserve_for_drafts(self, sequence: SequenceState, count: int) -> bool:
-        """Give a sequence the pages for some drafts, if it has the highest priority here and they can be spared."""
-        has_highest_priority = sequence.priority is self.running[0].priority
-        return has_highest_priority and self.cache.try_to_add_drafts(sequence, count, spare=len(self.running))
+        """Give a sequence the pages for some drafts, if it may have any and they can be spared."""
+        return self.may_have_drafts(sequence) and self.cache.try_to_add_drafts(sequence, count, spare=len(self.running))
 
     def _grow_running(self) -> None:
         """Give a page to each sequence whose new token needs one, at the cost of the last in line."""

@@ -26,6 +26,7 @@ from worker.engine.store.folder import ChunkFolder
 from worker.kernels.choice import choose_device, torch_threads
 from worker.loading.cache_size import default_batch_size
 from worker.loading.decoder import DecoderSource, dtype_name, precision_name
+from worker.loading.draft_model import DEFAULT_NUM_DRAFTS, load_draft_decoder, with_room_for
 from worker.loading.gpus import claim_gpus
 from worker.loading.kv_store import build_kv_store, describe_numbers
 from worker.loading.options import Options
@@ -75,6 +76,7 @@ class _LoadedModel(NamedTuple):
     runner: ModelRunner
     precision_name: str
     encode_images: ImageEncoder | None
+    draft_model: Decoder | None = None
 
 
 def load(checkpoint: Checkpoint, settings: WorkerSettings) -> LoadedEngine:
@@ -84,11 +86,7 @@ def load(checkpoint: Checkpoint, settings: WorkerSettings) -> LoadedEngine:
     draft_checkpoint = checkpoint.draft_heads(settings.draft_heads)
     config = load_config(checkpoint, settings.rope_scaling, settings.rope_factor)
     check_generates_text(config)
-    options = options_of(settings)
-    if draft_checkpoint and settings.speculate is None:
-        options = replace(options, speculate=count_draft_heads(draft_checkpoint.settings("config.json")))
-    if draft_checkpoint and options.speculate:
-        options = replace(options, reserved_bytes=draft_head_bytes(open_weights(draft_checkpoint), options.dtype))
+    options = _with_drafts(options_of(settings), draft_checkpoint, settings)
     files = _find_model_files(checkpoint, config, draft_checkpoint, settings)
 
     model = _load_model(files, settings, options)
@@ -104,7 +102,14 @@ def load(checkpoint: Checkpoint, settings: WorkerSettings) -> LoadedEngine:
 
     has_paged_cache = runner.placement.kernels != "torch"
     share_prefixes = settings.prefix_caching and has_paged_cache
-    engine = Engine(runner, files.vocabulary, share_prefixes=share_prefixes, adapters=files.adapters, drafter=drafter)
+    engine = Engine(
+        runner,
+        files.vocabulary,
+        share_prefixes=share_prefixes,
+        adapters=files.adapters,
+        drafter=drafter,
+        draft_model=model.draft_model,
+    )
     adapter_digests = {name: digest(adapter.identity()) for name, adapter in files.adapters.items()}
     if store_folder and has_paged_cache:
         numbers = describe_numbers(checkpoint, settings, options, runner.placement, model.precision_name)
@@ -140,6 +145,21 @@ def options_of(settings: WorkerSettings) -> Options:
     return Options(**values)
 
 
+def _with_drafts(options: Options, draft_heads: Checkpoint | None, settings: WorkerSettings) -> Options:
+    """Settle the number of drafts, and keep memory free for any draft heads."""
+    if draft_heads and settings.draft_model_id:
+        raise StartupError(
+            f"{draft_heads.model_id} has draft heads: give its base as --model-id, or no --draft-model-id"
+        )
+    if settings.draft_model_id and settings.speculate is None:
+        options = replace(options, speculate=DEFAULT_NUM_DRAFTS)
+    if draft_heads and settings.speculate is None:
+        options = replace(options, speculate=count_draft_heads(draft_heads.settings("config.json")))
+    if draft_heads and options.speculate:
+        options = replace(options, reserved_bytes=draft_head_bytes(open_weights(draft_heads), options.dtype))
+    return options
+
+
 def _find_model_files(
     checkpoint: Checkpoint, config: Any, draft_heads: Checkpoint | None, settings: WorkerSettings
 ) -> _ModelFiles:
@@ -171,6 +191,8 @@ def _load_model(files: _ModelFiles, settings: WorkerSettings, options: Options) 
         log.info("Loading %s on the transformers back end, since the decoder lacks %s", checkpoint.model_id, obstacle)
         if files.adapters or files.draft_heads or checkpoint.whole.gguf:
             raise StartupError(f"adapters, draft heads and GGUF need our decoder, which lacks {obstacle}") from obstacle
+        if settings.draft_model_id:
+            raise StartupError(f"--draft-model-id needs our decoder, which lacks {obstacle}") from obstacle
         return _load_on_transformers(files, settings, options)
     return _load_on_decoder(files, spec, settings, options)
 
@@ -185,7 +207,11 @@ def _describe_for_decoder(files: _ModelFiles, settings: WorkerSettings) -> Model
 def _load_on_decoder(files: _ModelFiles, spec: ModelSpec, settings: WorkerSettings, options: Options) -> _LoadedModel:
     adapters = [open_adapter(name, adapter) for name, adapter in files.adapters.items()]
     weights = open_model(files.checkpoint, settings)
-    uses_mtp = has_mtp(spec, weights) and not files.draft_heads
+    draft_model = None
+    if settings.draft_model_id and options.speculate:  # first: the KV cache takes what is left
+        draft_model = load_draft_decoder(settings.draft_model_id, files.vocabulary.tokenizer, settings, options)
+        options = with_room_for(draft_model, options)
+    uses_mtp = has_mtp(spec, weights) and not files.draft_heads and not draft_model
     if uses_mtp and not options.speculate:
         log.info("The checkpoint has a layer for multi-token prediction, which --speculate would draft with")
         uses_mtp = False
@@ -197,7 +223,7 @@ def _load_on_decoder(files: _ModelFiles, spec: ModelSpec, settings: WorkerSettin
         source = source._replace(max_span=longest_span(files.config, files.context))
         vision_module = load_vision_tower(files.config, weights, options)  # first: the KV cache takes what is left
         encode_images, options = _load_image_encoder(vision_module, files, options)
-    return _LoadedModel(build(source, options), precision_name(source, options), encode_images)
+    return _LoadedModel(build(source, options), precision_name(source, options), encode_images, draft_model)
 
 
 def _load_on_transformers(files: _ModelFiles, settings: WorkerSettings, options: Options) -> _LoadedModel:

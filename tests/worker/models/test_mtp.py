@@ -78,6 +78,17 @@ def test_drafts_are_those_of_the_checkpoint_s_layer(tmp_path, family, kernels):
     check_drafts(load_engine(tmp_path, speculate=3, kernels=kernels, max_batch_prefill_tokens=16), drafts_after)
 
 
+def test_the_kv_store_has_the_layer_s_pages_too(tmp_path, monkeypatch):
+    monkeypatch.setattr("worker.engine.store.chunks.CHUNK_TOKENS", 32)
+    drafts_after = save_with_mtp(tmp_path / "model", "glm4_moe")
+    first, second = (load_engine(tmp_path / "model", speculate=3, kv_store=tmp_path / "store") for _ in range(2))
+    run_all(first, {"a": GenerationRequest(PROMPT, 1)})
+    first.store.close()
+    check_drafts(second, drafts_after)
+    assert second.store.num_read_tokens == 32
+    second.store.close()
+
+
 def test_shards_draft_alike(tmp_path):
     drafts_after = save_with_mtp(tmp_path, "deepseek_v3")
     model = in_shards(source_of(tmp_path)._replace(uses_mtp=True), 2, speculate=3)

@@ -6,6 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from worker.kernels.memory import reserve
 from worker.kernels.transfers import send
 from worker.models.cache import CacheKind
 from worker.models.decoder import Decoder
@@ -49,7 +50,8 @@ class LocalPools:
 
     def gather(self, kind: CacheKind, pages: Sequence[int]) -> Tensor:
         rows = send(torch.tensor(pages), self.device)
-        words = torch.empty(len(pages) * self.page_words(kind), dtype=WORD, device=self.device)
+        # In huge pages: on a CPU, faulting small ones in takes longer than the copy.
+        words = reserve((len(pages) * self.page_words(kind),), WORD, self.device)
         for layer, copy in self._by_layer(kind, words):
             torch.index_select(layer, 0, rows, out=copy)
         return words

@@ -228,8 +228,12 @@ class WorkerSettings(Settings):
     """LoRA adapters, with commas between: `name=folder`, `name=hub-id` or `hub-id`, which may have `@revision`"""
     draft_heads: str | None = None
     """A Medusa or MLP-speculator checkpoint for the model. As --model-id, such a checkpoint loads its base too"""
+    draft_model_id: str | None = None
+    """A small model with the same tokenizer that drafts for the served one, named as by --model-id"""
+    draft_quantize: Literal["int8", "int4", "fp8"] | None = None
+    """Quantize the draft model's weights while loading them. --quantize does not apply to it"""
     speculate: Annotated[int, Field(ge=0, le=64)] | None = None
-    """The most draft tokens for a sequence in a step. The output stays the same. Unset: one for each draft head"""
+    """The most drafts for a sequence in a step. The output stays the same. Unset: one a head, or 4 by a draft model"""
     threads: PositiveInt | None = None
     """CPU threads, which `serve` divides among its workers. Unset: one for each usable physical core"""
     max_batch_size: PositiveInt | None = None
@@ -254,6 +258,10 @@ class WorkerSettings(Settings):
     """A folder of lock files, through which workers each take GPUs that no other has. It overrides --device"""
     prefix_caching: bool = True
     """Reuse the KV cache of prompts that start with the same tokens"""
+    kv_store: Path | None = None
+    """A folder that keeps the prefix cache across restarts, for all workers that see it. It holds users' prompts"""
+    kv_store_bytes: PositiveInt = 10 * 2**30
+    """The bytes that --kv-store may take. The chunks that were used least recently are deleted first"""
     disable_custom_kernels: bool = False
     """The same as --kernels reference"""
     health_file: Path | None = None
@@ -270,6 +278,12 @@ class WorkerSettings(Settings):
             raise ValueError("--max-batch-total-tokens must be at least --max-batch-prefill-tokens")
         if self.sharded is not None and self.num_shard and self.sharded != (self.num_shard > 1):
             raise ValueError("--sharded contradicts --num-shard: give only one")
+        if self.draft_model_id and self.draft_heads:
+            raise ValueError("--draft-model-id and --draft-heads are two sources of drafts: give only one")
+        if self.draft_quantize and not self.draft_model_id:
+            raise ValueError("--draft-quantize needs --draft-model-id")
+        if self.kv_store and not self.prefix_caching:
+            raise ValueError("--kv-store extends the prefix cache: leave out --prefix-caching false")
         names = [name for name, *_ in self.adapters]
         usable_names = set(names) - {"", "tgi", "dummy", *self.model_id}
         if len(usable_names) < len(names):

@@ -8,13 +8,14 @@ import logging
 import time
 from collections.abc import Collection, Iterable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from common.generation import GenerationRequest, StepReport, Token
 from worker.engine.detokenizer import Vocabulary
+from worker.engine.draft_model import DraftModel
 from worker.engine.drafting import run_drafter
 from worker.engine.failures import NO_MEMORY, NOT_FINITE, UNKNOWN_TOKEN, Failure, check_request
 from worker.engine.late_masks import LateMasks
@@ -32,6 +33,9 @@ from worker.engine.sequence import Priority, SequenceState
 from worker.kernels.batch import Chunk
 from worker.models.context import MultimodalInputs
 from worker.models.interface import ChunkFailed, Drafter, ModelRunner
+
+if TYPE_CHECKING:  # the engine runs without the store's dependencies
+    from worker.engine.store.kv_store import KvStore
 
 Outcome = tuple[str, Token | Failure]  # with its sequence's id
 
@@ -72,11 +76,14 @@ class Engine:
         share_prefixes: bool = True,
         adapters: Iterable[str] = (),
         drafter: Drafter | None = None,
+        draft_model: ModelRunner | None = None,
     ) -> None:
         self.scheduler = Scheduler(model.capacity, share_prefixes=share_prefixes)
         self.model = model
         self.vocabulary = vocabulary
         self.last_step: StepReport | None = None
+        self.store: KvStore | None = None  # it is made for the scheduler, and so is set afterwards
+        self.draft_model = DraftModel(draft_model, model, share_prefixes) if draft_model else None
         self._adapter_numbers = {name: number for number, name in enumerate([None, *adapters])}
         self._drafter = drafter
         self._sampling_kernel = load_sampling_kernel(model.placement, model.vocab_size)
@@ -99,7 +106,7 @@ class Engine:
 
     def progress(self) -> object:
         """Return what keeps changing unless a step is stuck, even with only masks to wait for. For any thread."""
-        return self._num_steps, self.model.progress()
+        return self._num_steps, self.model.progress(), self.draft_model and self.draft_model.model.progress()
 
     def add(
         self,
@@ -142,6 +149,8 @@ class Engine:
             self.scheduler.remove(state.sequence)
             self._late.drop(state)
             state.mask.cancel()
+            if self.draft_model:
+                self.draft_model.remove(state)
         if not self._states:
             self._pending = None
 
@@ -159,11 +168,15 @@ class Engine:
             self._pending = None
             if pending:
                 self._finish_step(pending)
+            elif self.store and self.store.is_loading:
+                self.store.wait_for_reader()
             else:
                 self._late.wait_for_any()
             self._sample_late()
             if self.model.runs_ahead and self._states and not self._pending:
                 self._pending = self._launch_step()
+            elif self.store:  # no further step may come
+                self.store.save()
         except torch.OutOfMemoryError:
             self._recover_from_oom()
         except ChunkFailed as error:
@@ -172,8 +185,11 @@ class Engine:
         return self._take_outcomes()
 
     def _launch_step(self) -> PendingStep | None:
-        """Plan a step, and start its forward pass. There is none if all sequences wait for their masks."""
+        """Plan a step, and start its forward pass. There is none if all sequences wait for masks or the store."""
         began_at = time.perf_counter()
+        if self.store:
+            self.store.save()  # before planning evicts any page
+            self.store.load()
         admissions_before = self.scheduler.num_admissions
         self._plan = self.scheduler.plan()
         if not self._plan:
@@ -198,7 +214,11 @@ class Engine:
     def _make_chunks(self, plan: list[Work]) -> list[ScheduledChunk]:
         """Turn a plan into the model's input, with as many drafts as the scheduler allows."""
         states = [self._states[work.sequence.id] for work in plan]
-        proposals = [state.propose_drafts() for state in states]
+        from_model = {}
+        if self.draft_model:
+            drafting = [state for state in states if self.scheduler.may_have_drafts(state.sequence)]
+            from_model = self.draft_model.propose(drafting, self.scheduler.room_for_drafts(plan))
+        proposals = [from_model.get(state) or state.propose_drafts() for state in states]
         counts = self.scheduler.schedule_drafts(plan, [len(drafts) for drafts in proposals])
         return [
             ScheduledChunk(state, work, state.next_chunk(work.num_tokens, drafts[:count]))
@@ -218,6 +238,10 @@ class Engine:
         finished_at = time.perf_counter()
         self.last_step = pending.report._replace(forward_s=finished_at - max(pending.launched_at, self._finished_at))
         self._finished_at = finished_at
+        if self.draft_model:
+            self.draft_model.record_step(self.last_step)
+        if self.store:
+            self.store.record_step(sum(work.num_tokens for _, work, _ in pending.chunks), self.last_step)
 
     def _sample_behind_next_step(self, due: list[DueToken], logits: Tensor, sampled_ids: Tensor) -> None:
         """Launch the sampling, then the next step with the tokens fed to it on the device, and only then read them."""

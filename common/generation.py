@@ -128,6 +128,7 @@ class StepReport(NamedTuple):
 
     method: str  # prefill if it computed any prompt tokens, else decode
     num_sequences: int
+    num_tokens: int  # without drafts
     num_admitted: int
     plan_s: float
     forward_s: float

@@ -239,7 +239,7 @@ class WorkerSettings(Settings):
     max_batch_size: PositiveInt | None = None
     """The most sequences that a worker runs at once. Unset: 128, or on a GPU 256, and 512 if it has over 40 GB"""
     max_batch_prefill_tokens: PositiveInt | None = None
-    """The most prompt tokens prefilled in one step. Unset: 192 on a CPU, else 4096"""
+    """The most prompt tokens prefilled in one step. Unset: 4096, or on a CPU 192, and fewer beside streams"""
     max_batch_background_tokens: PositiveInt | None = None
     """The most background tokens in a step that also has a few interactive ones. Unset: 2 on a CPU, else 32"""
     max_batch_total_tokens: PositiveInt | None = None

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from worker.kernels.cpu.integer import PackedWeight
+from worker.kernels.cpu.packing import PackedWeight
 from worker.kernels.operands import Linear
 from worker.models.cache import CacheCost
 from worker.models.decoder import Decoder

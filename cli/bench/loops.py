@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from worker.kernels.cpu.pairs import dot_pairs
 
+from worker.kernels.cpu.dots import dot
+from worker.kernels.cpu.encodings import BFLOAT16_IN_12_BITS, Encoding
 from worker.kernels.cpu.llvm import LANES
 from worker.kernels.cpu.program import Program
 from worker.kernels.cpu.vector import Pointer, fma, load, prefetch, scratch, splat, store
@@ -48,6 +49,7 @@ class ArithmeticArgs(NamedTuple):
     factors: Pointer
     out: Pointer
     num_rounds: int
+    encoding: Encoding = BFLOAT16_IN_12_BITS  # any whose inputs have 16 bits
 
 
 def reading_loops(words: Tensor, num_threads: int) -> list[Loop]:
@@ -109,7 +111,7 @@ def _make_arithmetic(num_sums: int, integer: bool) -> Kernel:
         for _ in range(op.num_rounds):
             for index in range(num_sums):
                 total = load(sums + index * LANES)
-                total = dot_pairs(op.factors, total, total) if integer else fma(total, factor, factor)
+                total = dot(op.factors, total, total, op.encoding) if integer else fma(total, factor, factor)
                 store(sums + index * LANES, total)
         for index in range(num_sums):
             store(op.out + (task * num_sums + index) * LANES, load(sums + index * LANES))

@@ -43,7 +43,7 @@ def worker_settings(settings: ServeSettings, num_gpus: int) -> list[ServeSetting
             "num_shard": num_shards,
             "cache_memory_fraction": settings.cache_share(on_cpu=on_cpu) / num_workers_in_group,
         }
-        if model_index > 0:  # adapters and draft heads belong to the first model
-            changes |= {"lora_adapters": (), "draft_heads": None}
+        if model_index > 0:  # adapters and drafters belong to the first model
+            changes |= {"lora_adapters": (), "draft_heads": None, "draft_model_id": None, "draft_quantize": None}
         workers.append(settings.model_copy(update=changes))
     return workers

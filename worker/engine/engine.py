@@ -202,6 +202,7 @@ class Engine:
         report = StepReport(
             method="prefill" if has_prefill else "decode",
             num_sequences=len(self._plan),
+            num_tokens=sum(work.num_tokens for work in self._plan),
             num_admitted=num_admitted,
             plan_s=launched_at - began_at,
             forward_s=0,
@@ -241,7 +242,7 @@ class Engine:
         if self.draft_model:
             self.draft_model.record_step(self.last_step)
         if self.store:
-            self.store.record_step(sum(work.num_tokens for _, work, _ in pending.chunks), self.last_step)
+            self.store.record_step(self.last_step)
 
     def _sample_behind_next_step(self, due: list[DueToken], logits: Tensor, sampled_ids: Tensor) -> None:
         """Launch the sampling, then the next step with the tokens fed to it on the device, and only then read them."""

@@ -15,6 +15,7 @@ from worker.engine.sequence import Priority, SequenceState
 from worker.models.interface import Capacity
 
 UNLIMITED = 2**31
+MIN_PACED_CHUNK = 16
 MIN_WINDOW_PAGES = 2  # that a new sequence is counted for, however short it is
 _PRIORITY = attrgetter("priority")
 
@@ -29,12 +30,13 @@ class _PrefillBudget:
     """The prompt tokens that a step can still take."""
 
     capacity: Capacity
+    max_tokens: int
     num_taken: int = 0
     num_scored: int = 0  # of those, the ones whose logits are kept
 
     def take(self, sequence: SequenceState, most: int) -> int:
         """Take the next chunk of a sequence's prompt, and return its length."""
-        count = min(sequence.num_pending, most, max(0, self.capacity.max_prefill_tokens - self.num_taken))
+        count = min(sequence.num_pending, most, max(0, self.max_tokens - self.num_taken))
         if sequence.is_scoring:
             count = min(count, self.capacity.max_scored_tokens - self.num_scored)
         # Only a step's first chunk may exceed the budget, or a long span could never run.
@@ -58,6 +60,7 @@ class Scheduler:
         self.num_preemptions = 0
         self.num_background_tokens = 0
         self.step_limit = UNLIMITED  # in tokens: lowered when a step runs out of memory
+        self.paced_step_tokens = UNLIMITED  # the size that a step should keep to while streams wait for it
 
     def add(self, sequence: SequenceState) -> None:
         self.cache.note_branch_points(sequence, self.running + self.waiting)
@@ -92,7 +95,7 @@ class Scheduler:
         self._grow_running()
         self._admit_waiting()
         plan: list[Work] = []
-        prefill = _PrefillBudget(self.capacity)
+        prefill = _PrefillBudget(self.capacity, self._prefill_limit())
         for priority, sequences in groupby(self.running, _PRIORITY):
             tokens_left = self._token_allowance(priority, plan)
             for sequence in sequences:
@@ -166,6 +169,16 @@ class Scheduler:
 
     def _list_of(self, sequence: SequenceState) -> list[SequenceState]:
         return self.running if sequence.pages else self.waiting
+
+    def _prefill_limit(self) -> int:
+        """Return the most prompt tokens for the next step. However it is paced, prompts get at least half of it."""
+        num_streams = sum(
+            not sequence.is_prefilling and sequence.priority is not Priority.BACKGROUND for sequence in self.running
+        )
+        if not num_streams:
+            return self.capacity.max_prefill_tokens
+        paced = max(MIN_PACED_CHUNK, num_streams, self.paced_step_tokens - num_streams)
+        return min(paced, self.capacity.max_prefill_tokens)
 
     def _token_allowance(self, priority: Priority, plan: list[Work]) -> int:
         """Return the tokens that work of a priority may add to a plan that holds the higher ones."""

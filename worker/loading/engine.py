@@ -58,6 +58,7 @@ class LoadedEngine:
     model_id: str
     dtype: str
     adapters: dict[str, str]  # a digest of each one's identity, by its name
+    paces_prompts: bool = False  # their chunks are sized by time, and not by the operator
 
 
 class _ModelFiles(NamedTuple):
@@ -116,8 +117,9 @@ def load(checkpoint: Checkpoint, settings: WorkerSettings) -> LoadedEngine:
         engine.store = build_kv_store(engine, store_folder, numbers, list(adapter_digests.values()))
     elif store_folder:
         log.warning("--kv-store has no effect, since the model runs without paged attention")
+    paces_prompts = engine.model.placement.kernels == "cpu" and not settings.max_batch_prefill_tokens
     return LoadedEngine(
-        engine, grammars, model.encode_images, checkpoint.model_id, model.precision_name, adapter_digests
+        engine, grammars, model.encode_images, checkpoint.model_id, model.precision_name, adapter_digests, paces_prompts
     )
 
 

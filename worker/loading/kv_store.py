@@ -78,7 +78,7 @@ def _pools(runner: ModelRunner) -> CachePools:
         return pools_of(runner)
     from worker.models.transformers.paged import PagedRunner  # slow to import
 
-    caches = [(CacheKind.PAGES, cache) for _, cache in cast(PagedRunner, runner)._layers]
+    caches = [(CacheKind.PAGES, cache) for _, cache in cast(PagedRunner, runner).layers]
     return LocalPools(caches, runner.placement.device)
 
 

@@ -71,7 +71,7 @@ class LocalPools:
 
 def pools_of(decoder: Decoder) -> LocalPools:
     """Return the pools of one shard. The layer for multi-token prediction has its pages in them too."""
-    decoders = [decoder, decoder._predictor] if isinstance(decoder, DecoderWithMtp) else [decoder]
+    decoders = [decoder, decoder.predictor] if isinstance(decoder, DecoderWithMtp) else [decoder]
     caches = []
     for each in decoders:
         for layer_cache, tensor in each.memory.caches.items():

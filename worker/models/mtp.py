@@ -80,7 +80,7 @@ class DecoderWithMtp(Decoder):
         self, spec: ModelSpec, parameters: Parameters, mtp: MtpParameters, kernels: Kernels, capacity: Capacity
     ) -> None:
         super().__init__(spec, parameters, kernels, capacity, keeps_all_states=True)
-        self._predictor = _Predictor(mtp, kernels, capacity)
+        self.predictor = _Predictor(mtp, kernels, capacity)
         self._last_states = self._all_states
 
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
@@ -89,9 +89,9 @@ class DecoderWithMtp(Decoder):
             return super().forward(chunks)
         rows = [row for chunk in chunks for row in chunk.state_rows]
         states = self._last_states()[send(torch.tensor(rows), self.kernels.device)]
-        self._predictor.memory.rows(PREVIOUS_STATES, self.spec.hidden_size)[: len(rows)] = states
-        self._last_states = self._predictor.final_states
-        return self._predictor.forward(chunks)
+        self.predictor.memory.rows(PREVIOUS_STATES, self.spec.hidden_size)[: len(rows)] = states
+        self._last_states = self.predictor.final_states
+        return self.predictor.forward(chunks)
 
     def _all_states(self) -> Tensor:
         return self.memory.rows("normed", self.spec.hidden_size)

@@ -15,6 +15,7 @@ from worker.engine.sequence import Priority
 from worker.loading.engine import LoadedEngine
 from worker.serving.background_turns import BackgroundTurns
 from worker.serving.bulk import BulkReader
+from worker.serving.pacing import Pacer
 from worker.serving.preprocessor import Preprocessor, priority_of
 from worker.serving.publisher import Publisher
 from worker.serving.telemetry import Telemetry
@@ -51,6 +52,7 @@ class Loop:
         self._phase = Phase.SERVING
         self._may_find_work = True
         self._turns = BackgroundTurns()
+        self._pacer = Pacer() if loaded.paces_prompts else None
         self._num_owed_steps = 0  # to the sequences that a trial has kept waiting
 
     def look_for_work(self) -> None:
@@ -107,6 +109,9 @@ class Loop:
             did_background_work=self._scheduler.num_background_tokens > background_tokens_before,
             promoted_got_token=any(id_ == self._turns.promoted_id for id_, _ in outcomes),
         )
+        if self._pacer and self._engine.last_step:
+            self._pacer.record(self._engine.last_step)
+            self._scheduler.paced_step_tokens = self._pacer.step_tokens
         suspects = self._suspects()
         if suspects:
             self._num_owed_steps += 1

@@ -71,10 +71,10 @@ class KvStore:
             "errors": folder.num_errors,
         }
 
-    def record_step(self, num_tokens: int, report: StepReport) -> None:
+    def record_step(self, report: StepReport) -> None:
         """Learn the speed of a prefill, which reading must beat."""
-        if report.method == "prefill" and num_tokens >= report.num_sequences + MIN_TOKENS:
-            self._compute_s_per_token = report.forward_s / num_tokens
+        if report.method == "prefill" and report.num_tokens >= report.num_sequences + MIN_TOKENS:
+            self._compute_s_per_token = report.forward_s / report.num_tokens
 
     def on_start(self, sequence: SequenceState, reusable_hashes: list[bytes]) -> None:
         chunk_tokens = self._layout.num_tokens

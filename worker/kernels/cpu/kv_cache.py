@@ -44,7 +44,7 @@ def part_size(padded_size: int, dtype: torch.dtype) -> int:
 
 @inlined
 def has_scales(paging: Paging) -> bool:
-    return largest_integer(paging.cache) > 0
+    return bool(largest_integer(paging.cache))
 
 
 @inlined

@@ -75,7 +75,7 @@ def _pack_codes(codes: Tensor, encoding: Encoding) -> Tensor:
     padded = pad(codes, (0, -codes.shape[1] % LANES))
     by_vector = padded.unflatten(1, (-1, encoding.line_vectors, encoding.word_inputs))
     dtype = torch.int16 if encoding.input_bits == 16 else torch.uint8
-    integers = by_vector[:, :, 0].to(dtype, copy=True)
+    integers: Tensor = by_vector[:, :, 0].to(dtype, copy=True)
     for index in range(1, encoding.line_vectors):
         integers |= by_vector[:, :, index].to(dtype) << (index * encoding.weight_bits)
     return integers.contiguous().view(torch.int32)[..., 0]

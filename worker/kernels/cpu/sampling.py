@@ -73,7 +73,7 @@ def _sample_row(row: Row, settings: Pointer) -> tuple[int, float]:
     if not np.isfinite(row.best):
         return 0, np.nan
     if temperature == 0:
-        return _first_best(row), -np.log(_total_weight(row, np.float32(1)))
+        return _first_best(row), -np.log(_total_weight(row, 1.0))
     if top_k or top_p < 1 or min_p:
         return _draw_among_candidates(row, temperature, top_k, top_p, min_p, draw)
     return _draw_among_all(row, temperature, draw)

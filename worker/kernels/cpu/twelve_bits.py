@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numba import int64
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -106,7 +107,7 @@ def _base_exponent(weights: Pointer, count: int) -> int:
 @inlined
 def _split(bits: int, base: int) -> tuple[int, int]:
     """Return a weight's magnitude, and the code of its multiplier."""
-    bits = np.int64(bits)
+    bits = int64(bits)  # numba would mix signed and unsigned integers into floats
     exponent = bits >> FRACTION_BITS & MAX_EXPONENT
     significand = bits & 0x7F | 0x80 if exponent else 0
     shift = exponent - base

@@ -46,7 +46,7 @@ class PagedRunner:
         self.progress: Callable[[], object] = lambda: (self._num_attention_calls, kernels.progress())
 
         caches = [cache.allocate(capacity, kernels.device) for cache in layer_caches(layers, kernels)]
-        self._layers = list(zip(layers, caches, strict=True))
+        self.layers = list(zip(layers, caches, strict=True))
         max_pages = capacity.pages_for(capacity.max_length)
         self._batch_buffers = BatchBuffers(capacity.max_step_tokens, capacity.max_sequences, max_pages, kernels.device)
 
@@ -63,7 +63,7 @@ class PagedRunner:
                 logits_to_keep=batch.logit_rows.long(),
                 use_cache=False,
                 return_dict=True,
-                attend=partial(self._attend, batch, iter(self._layers)),
+                attend=partial(self._attend, batch, iter(self.layers)),
             )
         logits: Tensor = output.logits[0]
         return logits

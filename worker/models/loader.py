@@ -1,7 +1,7 @@
 """Reads a shard's weights for the layers that ask for them, and puts them on the device in the kernels' layout."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -20,6 +20,7 @@ from worker.weights.fp8 import Fp8
 from worker.weights.lora import Adapter
 from worker.weights.matrices import QUANTIZERS, Matrix, TensorSlice, as_floats, stack
 from worker.weights.reader import Weights
+from worker.weights.rounding import SCHEMES, quantize
 from worker.weights.stacked import StackedExpert, has_stack
 
 
@@ -29,6 +30,7 @@ class Precision(NamedTuple):
     dtype: torch.dtype
     layers: str | None = None  # a key of `QUANTIZERS`, or None to keep the floats
     head: str | None = None  # likewise
+    importance: Mapping[str, Tensor] = {}  # of each input, by the name of a projection or of the head, if measured
 
 
 @dataclass(eq=False)
@@ -44,6 +46,11 @@ class Projection:
     def __post_init__(self) -> None:
         num_rows = sum(piece.shape[0] for piece in self.pieces)
         self.width = num_rows // (self.linear.num_members * self.linear.num_parts)  # of its result
+
+    @property
+    def name(self) -> str:
+        """The name of its first stored weight. Projections that share it also share their input."""
+        return self.pieces[0].name
 
 
 class WeightLoader:
@@ -139,12 +146,14 @@ class WeightLoader:
         weight = derive(as_floats(self._read_matrix(piece._replace(name=self.prefix + piece.name))))
         return self.prepare(Linear(weight, num_members=num_members))
 
-    def prepare(self, linear: Linear, rounding: str | None = None) -> Linear:
+    def prepare(self, linear: Linear, rounding: str | None = None, importance: Tensor | None = None) -> Linear:
         """Cast float weights and quantize them by `rounding`, then hand the layer to the kernels."""
         weight: Matrix = linear.weight
         if isinstance(weight, Tensor):
             weight = weight.to(self.kernels.device, self.precision.dtype)
-            if rounding:
+            if rounding and importance is not None:
+                weight = quantize(weight, SCHEMES[rounding], importance)
+            elif rounding:
                 weight = QUANTIZERS[rounding](weight)
         if isinstance(weight, Fp8) and self.kernels.name != "cuda":  # the other kernels would widen it to 32 bits
             weight = weight.dequantize().to(self.precision.dtype)
@@ -161,7 +170,8 @@ class WeightLoader:
         if projection.is_exact and isinstance(weight, Tensor):
             projection.linear = self.kernels.prepare(linear)
         else:
-            projection.linear = self.prepare(linear, self.precision.layers)
+            importance = self.precision.importance.get(projection.name)
+            projection.linear = self.prepare(linear, self.precision.layers, importance)
         if not projection.top_k:
             projection.lora = load_lora(self._adapters, pieces, self.kernels)
 

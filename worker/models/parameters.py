@@ -92,7 +92,8 @@ def _load_head(loader: WeightLoader, embedding: Linear) -> Linear:
     bias = None
     if has_bias:
         bias = padded.take(weights.read(f"{spec.names.head}.bias", spec.vocab_size, part=rows))
-    return loader.prepare(Linear(weight, bias), loader.precision.head)
+    precision = loader.precision
+    return loader.prepare(Linear(weight, bias), precision.head, precision.importance.get(spec.names.head))
 
 
 def _load_positions(loader: WeightLoader, name: str) -> Linear:

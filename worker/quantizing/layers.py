@@ -1,6 +1,5 @@
 """Takes the calibration text through a model one layer at a time, and quantizes each on the way."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,7 +11,6 @@ from worker.kernels.batch import Chunk
 from worker.kernels.operands import Blocks, Linear
 from worker.kernels.reference.backend import ReferenceKernels
 from worker.models.decoder import Decoder
-from worker.models.interface import Capacity
 from worker.models.inventory import Inventory
 from worker.models.layers.block import Layer, load_layer
 from worker.models.loader import Precision, Projection, WeightLoader
@@ -21,6 +19,7 @@ from worker.models.slices import WeightSlice
 from worker.models.spec.mixers import AttentionSpec
 from worker.models.spec.model import ModelSpec
 from worker.quantizing.gptq import GptqConfig, Rounded, round_matrix
+from worker.quantizing.importance import capacity_for_one_text
 from worker.weights.matrices import TensorSlice, as_floats
 from worker.weights.quantized import Quantized
 from worker.weights.reader import Weights
@@ -134,16 +133,7 @@ class Calibration:
         """Make a decoder that has only these layers, and takes one whole text in a step."""
         spec = replace(self._spec, vocab_size=1, logit_softcap=None, num_deepstack_layers=0)
         max_length = max(len(ids) for ids in self._texts)
-        page_size = self._kernels.page_size
-        capacity = Capacity(
-            num_pages=math.ceil(max_length / page_size),
-            page_size=page_size,
-            max_length=max_length,
-            max_sequences=1,
-            max_prefill_tokens=max_length,
-            max_background_tokens=0,
-            max_scored_tokens=max_length,
-        )
+        capacity = capacity_for_one_text(max_length, self._kernels.page_size, num_logits=max_length)
         return Decoder(spec, replace(self._outer_parameters, layers=layers), self._kernels, capacity)
 
 

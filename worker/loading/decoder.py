@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+from tokenizers import Tokenizer
 
 from common.errors import StartupError
 from worker.kernels.choice import choose_kernels, is_before_ampere, torch_threads
@@ -27,6 +28,7 @@ from worker.models.spec.mixers import LinearAttentionSpec, ShortConvSpec
 from worker.models.spec.mlps import MoeSpec
 from worker.models.spec.model import ModelSpec
 from worker.models.split import local_attention
+from worker.quantizing.importance import calibration_ids, measure_importance
 from worker.weights.formats.scaled import Scaled
 from worker.weights.lora import Adapter
 from worker.weights.matrices import QUANTIZERS
@@ -49,6 +51,7 @@ class DecoderSource(NamedTuple):
     max_span: int = 0  # as in `Capacity`
     adapters: Sequence[Adapter] = ()
     uses_mtp: bool = False  # its layer for multi-token prediction is loaded too
+    tokenizer: Tokenizer | None = None  # for int4's calibration text
 
 
 def build_decoder(source: DecoderSource, options: Options, shard: Shard = UNSHARDED) -> Decoder:
@@ -87,12 +90,14 @@ def dtype_name(dtype: torch.dtype) -> str:
 def _choose_precision(source: DecoderSource, options: Options) -> Precision:
     dtype = _choose_dtype(source, options)
     quantization = _choose_quantization(source, options)
+    if quantization == "int4":
+        return Precision(dtype, layers="int4", head="int4")
     stored_format = source.weights.format
     # In a small model, a head of floats would take as long to read as all the 4-bit layers.
     if stored_format:
         quantizes_head = stored_format.name not in FORMATS_WITH_FLOAT_HEAD and not options.dtype
     else:
-        quantizes_head = quantization in ("int8", "int4")
+        quantizes_head = quantization == "int8"
     return Precision(dtype, layers=quantization, head="int8" if quantizes_head else None)
 
 
@@ -188,6 +193,10 @@ def _load_weights(
     )
     try:
         with torch_threads(options.threads):
+            if weight_precision.layers == "int4":
+                ids = calibration_ids(source.tokenizer, source.spec.vocab_size, source.context)
+                importance = measure_importance(source.spec, source.weights, ids, options.device, kernels.shard)
+                weight_precision = weight_precision._replace(importance=importance)
             parameters = load_parameters(source.spec, source.weights, kernels, weight_precision, source.adapters)
             if not source.uses_mtp:
                 return parameters, None

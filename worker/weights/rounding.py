@@ -125,7 +125,7 @@ def _pad_into_groups(values: Tensor, group_size: int) -> Tensor:
     """Split the last dimension into groups. A short last group is filled with zeros, which every range includes."""
     if num_missing := -values.shape[-1] % group_size:
         values = pad(values, (0, num_missing))
-    return values.unflatten(-1, (-1, group_size))
+    return torch.unflatten(values, -1, (-1, group_size))
 
 
 def _fit_min_max(groups: Tensor, max_code: int) -> tuple[Tensor, Tensor]:

@@ -36,7 +36,8 @@ def load_draft_decoder(name: str, tokenizer: Tokenizer, settings: WorkerSettings
         _check_same_tokens(load_tokenizer(checkpoint, config).backend_tokenizer, tokenizer)
         weights = open_model(checkpoint, settings.model_copy(update=dict.fromkeys(SERVED_MODEL_S_SETTINGS)))
         context = min(MAX_CONTEXT, context_length(config, None).total)
-        source = DecoderSource(f"the draft model {checkpoint.model_id}", spec_of(config, weights), weights, context)
+        spec = spec_of(config, weights)
+        source = DecoderSource(f"the draft model {checkpoint.model_id}", spec, weights, context, tokenizer=tokenizer)
         return build_decoder(source, _draft_options(options, context, settings.draft_quantize))
     except NotOnDecoder as obstacle:
         raise StartupError(f"--draft-model-id {name} needs our decoder, which lacks {obstacle}") from obstacle

@@ -218,7 +218,13 @@ def _load_on_decoder(files: _ModelFiles, spec: ModelSpec, settings: WorkerSettin
         log.info("The checkpoint has a layer for multi-token prediction, which --speculate would draft with")
         uses_mtp = False
     source = DecoderSource(
-        files.checkpoint.model_id, spec, weights, files.context, adapters=adapters, uses_mtp=uses_mtp
+        files.checkpoint.model_id,
+        spec,
+        weights,
+        files.context,
+        adapters=adapters,
+        uses_mtp=uses_mtp,
+        tokenizer=files.vocabulary.tokenizer,
     )
     encode_images = None
     if vision_of(files.config):

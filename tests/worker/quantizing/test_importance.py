@@ -4,12 +4,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from tests.support.bare import source_of
+from tests.support.bare import options_of, source_of
 from tests.support.checkpoints import byte_level_tokenizer, oracle, save_tiny
+from tests.support.engines import load_engine
 from tests.support.families import VARIANTS
 from tests.support.shards import ThreadShard, in_shards
 from worker.kernels.batch import Chunk
 from worker.kernels.choice import torch_threads
+from worker.loading.decoder import build_decoder
 from worker.models.inventory import Inventory
 from worker.quantizing.calibration_text import CALIBRATION_TEXT
 from worker.quantizing.importance import IMPORTANCE_FLOOR, MAX_TOKENS, calibration_ids, measure_importance
@@ -97,3 +99,14 @@ def test_the_text_is_cut_to_the_context_and_to_the_vocabulary():
     assert calibration_ids(tokenizer, vocab_size=1000, context=30) == ids[:30]
     assert calibration_ids(tokenizer, vocab_size=1000, context=10**6) == ids[:MAX_TOKENS]
     assert max(calibration_ids(tokenizer, vocab_size=80, context=30)) < 80
+
+
+def test_a_served_model_is_calibrated_on_the_text(tiny):
+    options = options_of(device=CPU, kernels="reference", quantize="int4")
+
+    def head(tokenizer):
+        return build_decoder(source_of(tiny)._replace(tokenizer=tokenizer), options).parameters.head.weight
+
+    engine = load_engine(tiny, kernels="reference", quantize="int4")
+    assert torch.equal(engine.model.parameters.head.weight, head(engine.vocabulary.tokenizer))
+    assert not torch.equal(engine.model.parameters.head.weight, head(None))

@@ -221,9 +221,9 @@ class WorkerSettings(Settings):
     gptq_groupsize: int | None = None
     """The group size of a GPTQ checkpoint whose config does not give it; -1 for whole rows"""
     kv_cache_dtype: Literal["float32", "int16", "int8", "fp8_e4m3fn", "fp8_e5m2"] | None = None
-    """The KV cache's type: fp8 on a GPU, the others on a CPU. Unset: int16 there, but for float32 weights"""
+    """The KV cache's type. fp8 is for GPUs, and the rest for CPUs. Unset: the activations', or int16 on a CPU"""
     exact_arithmetic: bool = False
-    """On a CPU, multiply in float32 with the checkpoint's exact weights, and round no activations. Slower"""
+    """On a CPU, keep bfloat16 weights exact, and activations and the KV cache more precise. Slower"""
     lora_adapters: Several = ()
     """LoRA adapters, with commas between: `name=folder`, `name=hub-id` or `hub-id`, which may have `@revision`"""
     draft_heads: str | None = None

@@ -6,7 +6,7 @@ from statistics import median
 from common.generation import StepReport
 from worker.engine.scheduler import MIN_PACED_CHUNK
 
-TARGET_STEP_S = 0.06
+TARGET_STEP_S = 0.04
 NUM_STEPS = 5  # whose median counts, so that one stall changes nothing
 TOKENS_MULTIPLE = 12  # whole tiles of the kernels, and few shapes of step for them to record
 

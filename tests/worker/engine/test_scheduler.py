@@ -186,6 +186,27 @@ def test_a_long_prompt_is_read_in_chunks_beside_decodes():
     assert [simulation.step() for _ in range(3)] == [[(first, 1), (second, count)] for count in (16, 16, 8)]
 
 
+@pytest.mark.parametrize(
+    ("num_streams", "priority", "step_tokens", "expected"),
+    [
+        (2, Priority.INTERACTIVE, 48, 46),
+        (2, Priority.INTERACTIVE, 0, 16),
+        (20, Priority.INTERACTIVE, 24, 20),
+        (2, Priority.INTERACTIVE, 999, 100),
+        (2, Priority.BACKGROUND, 48, 100),
+        (0, Priority.INTERACTIVE, 48, 100),
+    ],
+)
+def test_prompts_are_paced_only_while_streams_wait(num_streams, priority, step_tokens, expected):
+    simulation = Simulation(num_pages=200, max_sequences=32, max_prefill_tokens=100)
+    for _ in range(num_streams):
+        simulation.add([1, 2], 20, priority)
+    simulation.step()
+    simulation.scheduler.paced_step_tokens = step_tokens
+    prompt = simulation.add(range(150), 1)
+    assert dict(simulation.step())[prompt] == expected
+
+
 def test_a_fully_cached_prompt_still_computes_its_last_token():
     simulation = Simulation()
     simulation.add(range(12), 1)

@@ -59,3 +59,10 @@ def test_logits_that_are_not_finite_fail_only_their_row(change):
     logits = torch.tensor([[0, 1, math.nan], [0, math.inf, 1], [-math.inf] * 3, [0, -math.inf, 50]])
     tokens = sample(logits, rows_of([change] * 4), sampling.sample)
     assert [token and token.id for token in tokens] == [None, None, None, 2]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_it_takes_the_16_bit_logits_of_the_transformers_back_end(dtype):
+    rows = rows_of(SETTINGS)
+    logits = (torch.randn(len(rows), 701) * 3).to(dtype)
+    assert sample(logits, rows, sampling.sample) == sample(logits.float(), rows, sampling.sample)

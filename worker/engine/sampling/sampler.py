@@ -80,7 +80,8 @@ def sample(
 def choose(logits: Tensor, rows: Sequence[SamplingRow], kernel: SamplingKernel | None = None) -> Tensor:
     """Sample into a table. On a GPU nothing here waits, so it is all launched while the forward pass runs."""
     if kernel and all(map(_needs_only_kernel, rows)):
-        return _fused(kernel, logits, rows)
+        # Only a GPU's kernel takes 16 bits, which a transformers module may give on a CPU too.
+        return _fused(kernel, logits.float() if logits.is_cpu else logits, rows)
     logits = logits.float()
     if logits.is_cpu and np.isfinite(logits.numpy().max(axis=1)).all():
         return _choose_among_finite(logits, rows, kernel)

@@ -132,3 +132,12 @@ def test_a_token_of_nans_gets_distinct_experts(cpu, scoring):
     weights = torch.empty(1, 4)
     run(cpu, lambda: cpu.route(logits, Routing(4, scoring, num_groups=3, top_groups=2), experts, weights))
     assert len(set(experts[0].tolist()) & set(range(12))) == 4
+
+
+@pytest.mark.parametrize("column", [32, 48], ids=["key", "value"])
+def test_a_cache_of_integers_does_not_hide_a_nan(column):
+    heads = AttentionConfig(2, 1, 16, 0.2)
+    [qkv] = random_sequences(heads, [20])
+    qkv[3, column] = torch.nan
+    actual = attend_in_steps(CpuKernels(1, cache_dtype=torch.int16), heads, [qkv], 0, rotates=False)
+    assert actual[3:].isnan().any(dim=1).all()

@@ -14,7 +14,15 @@ import torch
 
 from worker.kernels.cpu.compiler import inlined
 from worker.kernels.cpu.llvm import LANES
-from worker.kernels.cpu.maths import SMALLEST_RANGE, load_some, magnitude, max_of_lanes, maximum, store_some
+from worker.kernels.cpu.maths import (
+    SMALLEST_RANGE,
+    load_some,
+    magnitude,
+    max_of_lanes,
+    maximum,
+    store_some,
+    sum_of_lanes,
+)
 from worker.kernels.cpu.matmul import PagedPanel, Rows
 from worker.kernels.cpu.vector import Pointer, Vector, as_floats, lane, largest_integer, splat, store, store_column
 
@@ -131,8 +139,11 @@ def _write_scale(paging: Paging, head: Pointer, part: Pointer, slot: int) -> Vec
     if not has_scales(paging):
         return splat(1.0)
     largest = splat(SMALLEST_RANGE)
+    zero_or_nan = splat(0.0)  # an integer cannot be NaN, so the scale must be, or the fault would go unseen
     for k in range(0, paging.head_size, LANES):
-        largest = maximum(largest, magnitude(load_some(head + k, paging.head_size - k)))
-    scale = max_of_lanes(largest) / largest_integer(part)
+        numbers = load_some(head + k, paging.head_size - k)
+        largest = maximum(largest, magnitude(numbers))
+        zero_or_nan = zero_or_nan + numbers * 0.0
+    scale = max_of_lanes(largest) / largest_integer(part) + sum_of_lanes(zero_or_nan)
     scales_of(paging, part)[slot] = lane(scale, 0)
     return 1.0 / scale

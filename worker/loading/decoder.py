@@ -28,7 +28,7 @@ from worker.models.spec.mixers import LinearAttentionSpec, ShortConvSpec
 from worker.models.spec.mlps import MoeSpec
 from worker.models.spec.model import ModelSpec
 from worker.models.split import local_attention
-from worker.quantizing.importance import calibration_ids, measure_importance
+from worker.quantizing.importance import MAX_TOKENS, calibration_ids, measure_importance
 from worker.weights.formats.scaled import Scaled
 from worker.weights.lora import Adapter
 from worker.weights.matrices import QUANTIZERS
@@ -195,7 +195,8 @@ def _load_weights(
     try:
         with torch_threads(options.threads):
             if weight_precision.layers == "int4":
-                ids = calibration_ids(source.tokenizer, source.spec.vocab_size, source.context)
+                # Not by `source.context`: workers that differ in --max-total-tokens must get the same weights.
+                ids = calibration_ids(source.tokenizer, source.spec.vocab_size, source.spec.max_positions or MAX_TOKENS)
                 importance = measure_importance(source.spec, source.weights, ids, options.device, kernels.shard)
                 weight_precision = weight_precision._replace(importance=importance)
             parameters = load_parameters(source.spec, source.weights, kernels, weight_precision, source.adapters)

@@ -110,3 +110,13 @@ def test_a_served_model_is_calibrated_on_the_text(tiny):
     engine = load_engine(tiny, kernels="reference", quantize="int4")
     assert torch.equal(engine.model.parameters.head.weight, head(engine.vocabulary.tokenizer))
     assert not torch.equal(engine.model.parameters.head.weight, head(None))
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_max_total_tokens_does_not_change_the_weights(tmp_path, family):
+    """Workers that differ in it share a pool and a KV store."""
+    source = source_of(save_tiny(tmp_path, family))
+    options = options_of(kernels="reference", quantize="int4")
+    chunk = Chunk(IDS, 0, range(4), len(IDS))
+    short, whole = (build_decoder(each, options).forward([chunk]) for each in (source._replace(context=64), source))
+    assert torch.equal(short, whole)

@@ -270,3 +270,9 @@ def test_what_cannot_have_a_store_is_told(tiny, tmp_path, store, caplog):
         load_engine(tiny, kv_store=store, prefix_caching=False)
     assert not load_engine(save_tiny(tmp_path / "t5", "t5"), kv_store=store).store
     assert "--kv-store has no effect" in caplog.text
+
+
+def test_a_cache_of_integers_comes_back_with_its_scales(start):
+    request = request_of(IDS[:300])
+    expected, _ = run(start(kv_cache_dtype="int16"), request)
+    assert run(start(kv_cache_dtype="int16"), request) == (expected, 256)

@@ -36,7 +36,8 @@ BLOCK_TOKENS = 4 * LANES
 
 def sample(logits: Tensor, settings: Tensor) -> Tensor:
     """As `worker.kernels.cuda.sampling.sample`, for float32. Where filters leave many tokens, a row is `UNDECIDED`."""
-    assert logits.dtype == torch.float32 and logits.stride(1) == 1
+    assert logits.dtype == torch.float32
+    assert logits.stride(1) == 1
     num_rows, vocab_size = logits.shape
     out = torch.empty(num_rows, 2, 1)
     _compile()(logits.data_ptr(), settings.data_ptr(), out.data_ptr(), num_rows, vocab_size, logits.stride(0))

@@ -62,9 +62,9 @@ def test_another_loader_reads_the_same_model(tmp_path, capsys, variant, flags):
     assert re.search(r"Perplexity on 40 other tokens: [\d.]+ before, [\d.]+ after", capsys.readouterr().out)
     reference = oracle_with(base, read_gptq(out))
     ids = [*range(186)]
-    assert worst_error(load_engine(out, dtype="float32").model, reference, ids) < 0.05
+    assert worst_error(load_engine(out, dtype="float32", exact_arithmetic=True).model, reference, ids) < 0.05
     source = source_of(out)._replace(weights=open_model(Checkpoint.find(str(out)), WorkerSettings()))
-    assert worst_error(in_shards(source, 3 if variant == "gpt2" else 2), reference, ids) < 0.05
+    assert worst_error(in_shards(source, 3 if variant == "gpt2" else 2, exact_arithmetic=True), reference, ids) < 0.05
 
 
 @pytest.mark.parametrize("variant", ["qwen3_moe-partly-dense", "gemma3_text", "olmo2", "bloom", "gptj", "opt"])

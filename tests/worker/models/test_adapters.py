@@ -85,7 +85,9 @@ def test_on_a_quantized_base_and_on_the_cuda_kernels(tmp_path, monkeypatch):
         *(save_adapter(oracle_with(base, weights), tmp_path / str(n), n) for n in (1, 2)),
     ]
     for place in {}, {"device": str(DEVICE), "kernels": "cuda", "cuda_graphs": [4]}:
-        model = load_engine(folder, dtype="float32", lora_adapters=f"a={tmp_path}/1,b={tmp_path}/2", **place).model
+        model = load_engine(
+            folder, dtype="float32", lora_adapters=f"a={tmp_path}/1,b={tmp_path}/2", exact_arithmetic=True, **place
+        ).model
         assert worst_in_a_mixed_batch(model, references, lengths=(9, 3, 5, 4)) < 0.02
     edit_json(tmp_path / "1/adapter_config.json", base_model_name_or_path=str(folder))
     merged = load_engine(tmp_path / "1", dtype="float32")

@@ -31,11 +31,13 @@ def test_every_family_and_layout(tmp_path, variant):
     reference = oracle(save_tiny(tmp_path, **VARIANTS[variant]))
     ids = torch.randint(400, (186,)).tolist()
     for kernels in "cpu", "reference":
-        model = load_engine(tmp_path, kernels=kernels, max_batch_size=4, disable_grammar_support=True).model
+        model = load_engine(
+            tmp_path, kernels=kernels, exact_arithmetic=True, max_batch_size=4, disable_grammar_support=True
+        ).model
         assert (model.placement.runner, model.placement.kernels) == ("decoder", kernels)
         assert worst_error(model, reference, ids) < 1e-4
     count = 2 if variant == "falcon-rw" else 3  # of three, the middle one has part of each KV head's queries
-    assert worst_error(in_shards(tmp_path, count, kernels="cpu"), reference, ids) < 1e-4
+    assert worst_error(in_shards(tmp_path, count, kernels="cpu", exact_arithmetic=True), reference, ids) < 1e-4
 
 
 def test_no_family_goes_untested():

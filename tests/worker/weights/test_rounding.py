@@ -87,6 +87,6 @@ def test_logits_are_those_of_transformers_with_the_same_rounded_weights(tmp_path
             part.copy_(values)
     expected = reference(torch.tensor([ids])).logits[0]
 
-    model = build_model(tmp_path, device=CPU, kernels=kernels, quantize=name)
+    model = build_model(tmp_path, device=CPU, kernels=kernels, quantize=name, exact_arithmetic=True)
     logits = model.forward([Chunk(ids, 0, range(4), 50)])
     assert (logits - expected).abs().max() < 3e-3 < (logits - exact).abs().max()

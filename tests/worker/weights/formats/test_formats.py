@@ -79,8 +79,13 @@ def test_weights_and_logits_are_those_of_the_tool_that_wrote_them(base, first_gp
     folder, expected = first_gptq if kind == "gptq-4" else WRITERS[kind](base, tmp_path / "out")
     assert_weights(folder, expected)
     reference = oracle_with(base, expected)
-    assert worst_error(load_engine(folder, dtype="float32").model, reference, IDS) < 0.05
-    assert worst_error(in_shards(source_of(folder)._replace(weights=opened(folder)), 2), reference, IDS) < 0.05
+    assert worst_error(load_engine(folder, dtype="float32", exact_arithmetic=True).model, reference, IDS) < 0.05
+    assert (
+        worst_error(
+            in_shards(source_of(folder)._replace(weights=opened(folder)), 2, exact_arithmetic=True), reference, IDS
+        )
+        < 0.05
+    )
 
 
 def test_awq_divides_a_plain_mlp_s_activation(tmp_path):
@@ -89,12 +94,16 @@ def test_awq_divides_a_plain_mlp_s_activation(tmp_path):
     folder, expected = by_auto_round(base, tmp_path / "out", "auto_awq")
     edit_tensors(folder, lambda tensors: tensors.update({"transformer.h.0.mlp.act.scales": divisors}))
     expected["transformer.h.0.mlp.dense_4h_to_h"] /= divisors
-    model = in_shards(source_of(folder)._replace(weights=opened(folder)), 2)
+    model = in_shards(source_of(folder)._replace(weights=opened(folder)), 2, exact_arithmetic=True)
     assert worst_error(model, oracle_with(base, expected), IDS) < 0.05
 
 
 def test_by_default_the_head_is_rounded_too(base, first_gptq):
-    assert 0.02 < worst_error(load_engine(first_gptq[0]).model, oracle_with(base, first_gptq[1]), IDS) < 0.1
+    assert (
+        0.02
+        < worst_error(load_engine(first_gptq[0], exact_arithmetic=True).model, oracle_with(base, first_gptq[1]), IDS)
+        < 0.1
+    )
 
 
 def test_gptq_s_second_version_stores_its_zeros_plainly(gptq, first_gptq):

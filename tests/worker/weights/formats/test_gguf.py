@@ -123,7 +123,12 @@ def write_gguf(base, path, family, kinds, extend=None, **splitting):
 )
 def test_logits(tmp_path, family, shape, kinds, bound):
     reference = write_gguf(save_tiny(tmp_path / "base", **WIDE, **shape), tmp_path / "model.gguf", family, kinds)
-    assert worst_error(load_engine(tmp_path / "model.gguf", dtype="float32").model, reference, [*range(186)]) < bound
+    assert (
+        worst_error(
+            load_engine(tmp_path / "model.gguf", dtype="float32", exact_arithmetic=True).model, reference, [*range(186)]
+        )
+        < bound
+    )
 
 
 def test_a_file_of_floats_can_be_rounded(tmp_path):

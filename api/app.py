@@ -13,7 +13,7 @@ from api.http.auth import OPEN_PATHS, RequireKey
 from api.http.responses import error_response, events_response
 from api.http.turns import TakeTurns
 from api.jobs.services import Services
-from api.routes import batches, files, generate, jobs, messages, pool, responses, status, tokenize, vertex
+from api.routes import batches, files, generate, jobs, messages, pool, pooling, responses, status, tokenize, vertex
 from api.routes.route_classes import LoggedRoute
 from common import VERSION
 from common.errors import ErrorType
@@ -30,15 +30,20 @@ def create_app(services: Services) -> FastAPI:
     )
     app.state.services = services
     app.state.settings = services.settings
-    _add_routes(app, services.settings)
+    _add_routes(app, services)
     _add_middleware(app, services.settings)
     for kind in ApiError, RequestValidationError, HTTPException, RedisError, ClientDisconnect:
         app.add_exception_handler(kind, _handle_error)
     return app
 
 
-def _add_routes(app: FastAPI, settings: ApiSettings) -> None:
-    for routes in generate, responses, messages, vertex, tokenize, jobs, files, batches, status:
+def _add_routes(app: FastAPI, services: Services) -> None:
+    settings = services.settings
+    if handler := pooling.root_handler(services.models.loaded):
+        app.router.add_api_route(
+            "/", handler, methods=["POST"], route_class_override=LoggedRoute, include_in_schema=False
+        )
+    for routes in generate, pooling, responses, messages, vertex, tokenize, jobs, files, batches, status:
         app.include_router(routes.router)
     if not settings.disable_ui:
         app.include_router(pool.router)

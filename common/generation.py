@@ -9,6 +9,14 @@ from enum import StrEnum
 from typing import NamedTuple
 
 
+class Task(StrEnum):
+    """What a model is for."""
+
+    GENERATE = "generate"
+    EMBED = "embed"
+    SCORE = "score"  # as a reranker or a classifier does
+
+
 @dataclass(frozen=True, slots=True)
 class SamplingParams:
     """How a token is chosen. Each default turns its step off."""
@@ -36,9 +44,17 @@ class ThinkingBudget(NamedTuple):
     closer_ids: tuple[int, ...]
 
 
+class PoolingInput(NamedTuple):
+    """A text or a pair to embed or score. Its positions count from its own first token."""
+
+    length: int
+    second_segment: int = 0  # where token type 1 begins, if it does
+    first_pooled: int = 0  # the tokens before it are a prompt that is left out of the pooling
+
+
 @dataclass(frozen=True, slots=True)
 class GenerationRequest:
-    """One sequence to generate."""
+    """One sequence to generate, or with `pooling`, some inputs to embed or score."""
 
     prompt: list[int]
     max_new_tokens: int
@@ -64,6 +80,8 @@ class GenerationRequest:
     cache_salt: str | None = None  # it shares prefixes only with sequences that have the same
     grammar_prefix: str = ""  # the end of the prompt, if that is where the grammar starts
     thinking_budget: ThinkingBudget | None = None
+    pooling: tuple[PoolingInput, ...] = ()  # the inputs, whose tokens lie end to end in `prompt`
+    pooled_bytes: int = 0  # of their results
 
 
 class FinishReason(StrEnum):
@@ -111,7 +129,7 @@ class Token(NamedTuple):
     special: bool
     alternatives: tuple[Alternative, ...] = ()
     finish: Finish | None = None
-    raw: bytes = b""  # its bytes, if they are not whole characters
+    raw: bytes = b""  # its bytes, if they are not whole characters. A pooling request's one token has its results
     prompt: Sequence[PromptToken] = ()  # with the first token, if the prompt was scored
 
 

@@ -13,22 +13,14 @@ from api.http.payload import fits_without_base64
 from api.jobs.webhook_urls import MAX_URL_LENGTH, check_webhook
 from api.prompts.names import choose_model
 from api.protocols.base import Body
-from api.protocols.openai.chat_request import ChatBody
-from api.protocols.openai.completion_request import CompletionBody
+from api.protocols.endpoints import BODIES
 from api.protocols.openai.responses.request import ResponsesBody
-from api.protocols.tgi.generate_request import GenerateBody
 from common.errors import ErrorType
-from common.queue.batches import ENDPOINTS, Answer, BatchLine, BatchSpec, BatchStatus, Outcome
+from common.queue.batches import EMBEDDINGS_ENDPOINT, ENDPOINTS, Answer, BatchLine, BatchSpec, BatchStatus, Outcome
 from common.queue.jsonl import NOT_UNICODE, Line
 from common.queue.keys import digest
 from common.settings import ApiSettings
 
-BODIES: dict[str, type[Body]] = {
-    ENDPOINTS["messages"]: ChatBody,
-    ENDPOINTS["prompt"]: CompletionBody,
-    ENDPOINTS["inputs"]: GenerateBody,
-    ENDPOINTS["input"]: ResponsesBody,
-}
 ERROR_PLACE = re.compile(r" at line (\d+) column (\d+)$")
 
 
@@ -210,6 +202,8 @@ def _body(request: Json, endpoint: str) -> Json:
 
 def _check_endpoint(body: Json, endpoint: str) -> Json:
     endpoints = {ENDPOINTS[field] for field in body.keys() & ENDPOINTS.keys()}
+    if "input" in body and endpoint == EMBEDDINGS_ENDPOINT:
+        return body
     if endpoints and endpoint not in endpoints:
         raise _BadLine(f"it is a request for {min(endpoints)}, but all of this batch goes to {endpoint}")
     return body

@@ -17,6 +17,7 @@ from api.jobs.services import Services
 from api.jobs.streaming import send_stream
 from api.protocols.base import Body
 from api.telemetry.request_log import RequestLog
+from common.generation import Task
 from common.queue.jobs import NewJob
 from common.queue.messages import Event, Lane
 
@@ -31,6 +32,21 @@ def answer(body: Body, services: Services, request_log: RequestLog, *, stream: b
         else:
             result = await request.result()
             await connection.respond(JsonResponse(result, headers=request_log.headers))
+
+    return DeferredResponse(respond)
+
+
+def answer_and_forget(body: Body, services: Services, request_log: RequestLog) -> Response:
+    """As `answer` with no stream, and then erase the job. Its vectors are large, and nobody comes back for them."""
+
+    async def respond(connection: Connection) -> None:
+        try:
+            result = await DirectRequest(body, services, request_log, connection).result()
+            await connection.respond(JsonResponse(result, headers=request_log.headers))
+        finally:
+            if job_id := request_log.headers.get("x-job-id"):
+                with services.outages.tolerated():
+                    await services.queue.pool_of(job_id).erase(job_id)  # one that goes on at another API stays
 
     return DeferredResponse(respond)
 
@@ -101,4 +117,5 @@ class DirectRequest:
         state = None
         with self.services.outages.tolerated():
             state = await feed.pool.read_state(feed.job_id)
-        self.request_log.succeeded(feed.num_tokens, feed.num_accepted_drafts, state)
+        num_generated = feed.num_tokens if self.body.task is Task.GENERATE else 0
+        self.request_log.succeeded(num_generated, feed.num_accepted_drafts, state)

@@ -11,6 +11,7 @@ from common.queue.messages import Event, Generated
 MAX_WRITES_PER_S = 6000
 BURST_S = 0.1
 MAX_LOGPROBS_ON_LOOP = 4096  # formatting this many takes some milliseconds
+BYTES_PER_LOGPROB = 16  # of vectors, that take as long to format as one
 
 T = TypeVar("T")
 
@@ -51,7 +52,9 @@ def _is_small(events: Iterable[Event]) -> bool:
     for event in events:
         if isinstance(event, Generated):
             token = event.token
-            num_logprobs += (1 + len(token.prompt)) * (1 + len(token.alternatives))
+            num_logprobs += (1 + len(token.prompt)) * (1 + len(token.alternatives)) + len(
+                token.raw
+            ) // BYTES_PER_LOGPROB
         if num_logprobs > MAX_LOGPROBS_ON_LOOP:
             return False
     return True

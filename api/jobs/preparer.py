@@ -15,6 +15,7 @@ from api.prompts.conversation import Conversation
 from api.prompts.dropping import without_old_turns
 from api.prompts.images.fetching import Fetcher
 from api.prompts.inputs import EncodedInput, ModelInput
+from api.prompts.pooling import Texts
 from api.prompts.served_model import ServedModel
 from api.prompts.tokenizing import ImageFiles
 from api.protocols.base import Body, ReplyFormat
@@ -56,11 +57,10 @@ class Preparer:
             body = await self.responses.resolve(body, renews_chain=body.store)
             kept_input = await self.responses.kept_input(body) if body.store else None
         model_input = await self.off_loop(partial(body.translate, model))
-        files = await self.fetch_images(model_input, model, before_waiting)
-        encoded = await self.off_loop(partial(_encode, model_input, model, files))
-        if encoded.needs_grammar:
-            before_waiting()
-            encoded = await self._constrainer.constrain(encoded, model_input, model)
+        if isinstance(model_input, Texts):
+            encoded = await self.off_loop(partial(inputs.encode_texts, model_input, model))
+        else:
+            encoded = await self._encode_prompts(model_input, model, before_waiting)
         reply_format = body.reply_format(model, encoded)
         job = NewJob(
             id=keys.new_job_id(model.pool),
@@ -72,6 +72,16 @@ class Preparer:
             kept_input=kept_input,
         )
         return PreparedJob(job, reply_format, encoded.num_characters)
+
+    async def _encode_prompts(
+        self, model_input: ModelInput, model: ServedModel, before_waiting: Callable[[], None]
+    ) -> EncodedInput:
+        files = await self.fetch_images(model_input, model, before_waiting)
+        encoded = await self.off_loop(partial(_encode, model_input, model, files))
+        if not encoded.needs_grammar:
+            return encoded
+        before_waiting()
+        return await self._constrainer.constrain(encoded, model_input, model)
 
     async def count_tokens(self, body: ConversationBody) -> int:
         """Count the tokens of a request's prompt, however many they are."""

@@ -8,6 +8,7 @@ from api.prompts.names import choose_model
 from api.prompts.served_model import ServedModel
 from api.protocols.base import Body
 from common.errors import ErrorType
+from common.generation import Task
 from common.queue.adapters import Adapters
 from common.queue.jobs import JobQueue
 
@@ -32,7 +33,7 @@ class ModelRegistry:
     def known_pool(self, body: Body) -> JobQueue | None:
         """Return the pool of the model that a request's name last stood for, if any, without asking Redis."""
         try:
-            return self.pools[choose_model(body.model, self._ids_by_name, body.default_model_prefixes)]
+            return self.pools[self._choose(body)]
         except ApiError:
             return None
 
@@ -41,9 +42,26 @@ class ModelRegistry:
         models = {model.id: model for model in await self.current()}
         return models[choose_model(name, self._ids_by_name, default_prefixes)]
 
-    async def find_for(self, body: Body) -> ServedModel:
-        """Find the model that a request names, as its adapter changes it."""
-        model = await self.find(body.model, body.default_model_prefixes)
+    def ids_for(self, kind: type[Body]) -> list[str]:
+        """List the models' ids, with those first that suit a kind of request."""
+        return [model.id for model in sorted(self.loaded, key=lambda model: not kind.suits(model))]
+
+    def only_embeds(self, name: object) -> bool:
+        """Tell whether a request's `model` is an embedder. Without one, that is so if no model generates."""
+        named = [model for model in self.loaded if name in model.names]
+        tasks = {model.task for model in named or self.loaded}
+        return Task.EMBED in tasks and Task.GENERATE not in tasks
+
+    def _choose(self, body: Body) -> str:
+        default_id = self.ids_for(type(body))[0]
+        return choose_model(body.model, self._ids_by_name, body.default_model_prefixes, default_id)
+
+    async def find_for(self, body: Body, *, any_task: bool = False) -> ServedModel:
+        """Find the model that a request names, as its adapter changes it. Refuse one that is for another task."""
+        models = {model.id: model for model in await self.current()}
+        model = models[self._choose(body)]
+        if not any_task and not body.suits(model):
+            raise _wrong_task(model)
         adapter = _choose_adapter(body, model)
         if not adapter:
             return model
@@ -60,6 +78,18 @@ def ids_by_name(models: Iterable[ServedModel]) -> dict[str, str]:
         for name in (*model.names, *model.adapters):
             ids[name] = model.id
     return ids
+
+
+def _wrong_task(model: ServedModel) -> ApiError:
+    if not model.text_encoder:
+        use = "generates text, at /generate or /v1/chat/completions"
+    elif model.task is Task.EMBED:
+        use = "embeds texts, at /v1/embeddings or /embed"
+    elif model.text_encoder.config.width == 1:
+        use = "reranks, at /rerank or /v2/rerank"
+    else:
+        use = "classifies texts, at /predict"
+    return invalid(f"`model` cannot answer this request: {model.names[0]} {use}")
 
 
 def _choose_adapter(body: Body, model: ServedModel) -> str | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from msgspec import structs
 
@@ -11,6 +12,7 @@ from api.prompts.escaping import unescape
 from api.prompts.grammars import OutputFormat
 from api.prompts.images.marks import Marked
 from api.prompts.limits import Truncation
+from api.prompts.pooling import Texts
 from api.prompts.sequences import SamplingOptions, build_requests
 from api.prompts.served_model import ServedModel
 from api.prompts.tokenizing import ImageFiles, Prompt
@@ -19,6 +21,20 @@ from api.syntax.turn import TurnSyntax
 from common.generation import GenerationRequest
 
 RawPrompt = str | list[int]
+
+
+def _is_prompt(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(type(id_) is int for id_ in value)
+    return isinstance(value, str)
+
+
+def as_prompt_list(value: Any) -> list[RawPrompt]:
+    if _is_prompt(value):
+        return [value]
+    if isinstance(value, list) and all(map(_is_prompt, value)):
+        return value
+    raise ValueError("should be a string, a list of token ids, or a list of either")
 
 
 @dataclass(frozen=True)
@@ -53,6 +69,10 @@ class EncodedInput:
     answer_so_far: str = ""  # in a message that is continued
     needs_grammar: bool = False  # which a `Constrainer` then adds
 
+    @property
+    def num_tokens(self) -> int:
+        return sum(len(request.prompt) for request in self.requests)
+
 
 def image_urls(model_input: ModelInput, model: ServedModel) -> list[str]:
     """List the images whose files `encode` needs."""
@@ -71,6 +91,12 @@ def encode(model_input: ModelInput, model: ServedModel, files: ImageFiles) -> En
     if isinstance(model_input, Conversation):
         return _encode_conversation(model_input, model, files)
     return _encode_raw_prompts(model_input, model, files)
+
+
+def encode_texts(texts: Texts, model: ServedModel) -> EncodedInput:
+    """As `encode`, for a model that embeds or scores."""
+    assert model.text_encoder
+    return EncodedInput(*model.text_encoder.encode(texts, model.limits))
 
 
 def _encode_conversation(conversation: Conversation, model: ServedModel, files: ImageFiles) -> EncodedInput:

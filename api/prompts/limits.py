@@ -27,6 +27,7 @@ class TokenLimits:
     vocab_size: int
     num_start_tokens: int  # that an encoder-decoder's output follows
     image_token_id: int | None
+    min_output_tokens: int = 1  # 0 if it does not generate
     pool_limit: int | None = None  # what the workers hold, once one has said
 
     @property
@@ -35,7 +36,9 @@ class TokenLimits:
 
     @property
     def max_input_tokens(self) -> int:
-        return min(self.input_limit or self.context.prompt, self.context.prompt, self.max_total_tokens - 1)
+        return min(
+            self.input_limit or self.context.prompt, self.context.prompt, self.max_total_tokens - self.min_output_tokens
+        )
 
     def check_token_ids(self, ids: Collection[int], field: str) -> None:
         if min(ids, default=0) < 0 or max(ids, default=0) >= self.vocab_size:

@@ -16,13 +16,18 @@ def public_names(model_id: str, settings: ApiSettings) -> list[str]:
     return names
 
 
-def choose_model(name: str | None, ids_by_name: Mapping[str, str], default_prefixes: tuple[str, ...] = ()) -> str:
-    """Return the id of the model that a name stands for. The first in `ids_by_name` is the default."""
+def choose_model(
+    name: str | None,
+    ids_by_name: Mapping[str, str],
+    default_prefixes: tuple[str, ...] = (),
+    default_id: str | None = None,
+) -> str:
+    """Return the id of the model that a name stands for. Without `default_id`, the first is the default."""
     if name and name in ids_by_name:
         return ids_by_name[name]
     means_default = (
         not name or name in DEFAULT_MODEL_NAMES or name.startswith(("http://", "https://", *default_prefixes))
     )
     if means_default:
-        return next(iter(ids_by_name.values()))
+        return default_id or next(iter(ids_by_name.values()))
     raise ModelNotFound(ids_by_name)

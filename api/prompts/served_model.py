@@ -9,14 +9,17 @@ from api.prompts.images.expanding import Expander, TooManyImageTokens
 from api.prompts.images.marks import Marked, mark
 from api.prompts.limits import TokenLimits
 from api.prompts.names import public_names
+from api.prompts.pooling import TextEncoder
 from api.prompts.template_choice import ChatTemplates, find_template
 from api.prompts.tokenizing import ImageFiles, Prompt, PromptEncoder
 from common.adapters import AdapterFiles
 from common.checkpoints import hub
 from common.checkpoints.checkpoint import Checkpoint
-from common.checkpoints.context_length import context_length
+from common.checkpoints.context_length import ContextLength, context_length
 from common.checkpoints.generation_config import GenerationConfig, load_generation_config, special_ids
+from common.checkpoints.pooling import load_pooling_config
 from common.checkpoints.pretrained import load_config, load_tokenizer
+from common.generation import Task
 from common.images.families import vision_of
 from common.settings import ApiSettings
 
@@ -33,6 +36,7 @@ class ServedModel:
     encoder: PromptEncoder
     templates: ChatTemplates
     limits: TokenLimits
+    text_encoder: TextEncoder | None = None  # only for a model that embeds or scores
     adapters: tuple[str, ...] = ()  # those that the workers hold, once one has said
     adapter: str | None = None  # the one that the request names
     adapter_files: AdapterFiles = field(default_factory=AdapterFiles)
@@ -42,17 +46,21 @@ class ServedModel:
         config = load_config(checkpoint, settings.rope_scaling, settings.rope_factor)
         tokenizer = load_tokenizer(checkpoint, config)
         tokenizer.chat_template = find_template(checkpoint, tokenizer.chat_template, settings.tokenizer_config_path)
-        vision = vision_of(config)
+        pooling = load_pooling_config(checkpoint, config, settings.max_total_tokens)
+        vision = None if pooling else vision_of(config)
         expander = Expander(checkpoint.whole, config, vision, tokenizer) if vision else None
         special = special_ids(checkpoint, config)
         limits = TokenLimits(
-            context=context_length(config, settings.max_total_tokens),
+            context=ContextLength(*[pooling.max_length] * 3)
+            if pooling
+            else context_length(config, settings.max_total_tokens),
             input_limit=settings.max_input_tokens or settings.max_input_length,
             vocab_size=config.get_text_config(decoder=True).vocab_size,
             num_start_tokens=len(special.start_ids),
             image_token_id=expander.token_id if expander else None,
+            min_output_tokens=0 if pooling else 1,
         )
-        uses_generation_config = settings.generation_config != "none"
+        uses_generation_config = settings.generation_config != "none" and not pooling
         return cls(
             checkpoint=checkpoint,
             pool=pool,
@@ -66,7 +74,12 @@ class ServedModel:
                 checkpoint.model_id, tokenizer, vision is not None, special.eos_ids, settings.tool_call_format
             ),
             limits=limits,
+            text_encoder=TextEncoder(pooling, tokenizer, config.model_type, _adds_eos(checkpoint)) if pooling else None,
         )
+
+    @property
+    def task(self) -> Task:
+        return self.text_encoder.config.task if self.text_encoder else Task.GENERATE
 
     @property
     def id(self) -> str:
@@ -90,7 +103,7 @@ class ServedModel:
 
     def describe_language(self) -> Json | None:
         """Say how it writes calls and thinking. The first time, this learns them."""
-        if not self.templates.exist(with_tools=True):
+        if self.text_encoder or not self.templates.exist(with_tools=True):
             return None
         return self.templates.choose(with_tools=True).language.describe()
 
@@ -135,3 +148,8 @@ class ServedModel:
         if marked.urls:
             self.encoder.check_text_beside_images(marked.text)
         return self.encode(marked, files, add_special_tokens=add_special_tokens)
+
+
+def _adds_eos(checkpoint: Checkpoint) -> bool:
+    """Tell whether inputs end with the EOS. E5-Mistral says so only here, where transformers does not look."""
+    return checkpoint.with_tokenizer.settings("tokenizer_config.json").get("add_eos_token") is True

@@ -10,10 +10,11 @@ from api.errors import ApiError
 from api.http.json import Json
 from api.http.responses import Payload
 from api.prompts.inputs import EncodedInput, ModelInput
+from api.prompts.pooling import Texts
 from api.prompts.served_model import ServedModel
 from api.protocols.fields import Fields
 from api.protocols.known_fields import KNOWN_FIELDS
-from common.generation import Token
+from common.generation import Task, Token
 
 
 class Stream(ABC):
@@ -47,6 +48,9 @@ class ReplyFormat(Struct, frozen=True, tag_field="dialect"):
         """Return the text that a sequence has shown so far."""
         return "".join(token.text for token in tokens if not token.special)
 
+    def num_generated(self, sequences: Sequence[Sequence[Token]]) -> int:
+        return sum(map(len, sequences))
+
 
 class Options(Fields):
     """Hugging Face's clients put `use_cache` and `wait_for_model` here, and Ollama's put their sampling fields."""
@@ -59,13 +63,14 @@ class Options(Fields):
 
 
 class Body(Fields, ABC):
-    """A request to generate."""
+    """A request to a model."""
 
+    task: ClassVar[Task] = Task.GENERATE
     unsupported: ClassVar = KNOWN_FIELDS
     default_model_prefixes: ClassVar[tuple[str, ...]] = ()  # of further names that mean the first model
 
     model: str | None = None
-    """A model or an adapter. Unset, `tgi`, `dummy` and a URL mean the first model"""
+    """A model or an adapter. Unset, `tgi`, `dummy` and a URL mean the first model that can answer"""
     options: Options | None = None
     """Has no effect, so a field in it that would change the answer is refused"""
 
@@ -74,12 +79,16 @@ class Body(Fields, ABC):
         """Say whether a body that is not validated yet is in this protocol, though another has its prompt field."""
         return False
 
+    @classmethod
+    def suits(cls, model: ServedModel) -> bool:
+        return model.task is cls.task
+
     @abstractmethod
     def wanted_adapter(self) -> str | None:
         """Return the request's `adapter_id`."""
 
     @abstractmethod
-    def translate(self, model: ServedModel) -> ModelInput:
+    def translate(self, model: ServedModel) -> ModelInput | Texts:
         """Restate the request in no protocol's words. Templates and tokenizing are left to `prompts`."""
 
     @abstractmethod

@@ -144,6 +144,44 @@ class Job(TypedDict):
     notice: str | None
 
 
+class Embedding(TypedDict):
+    object: Literal["embedding"]
+    index: int
+    embedding: list[float] | str
+
+
+class Embeddings(TypedDict):
+    object: Literal["list"]
+    data: list[Embedding]
+    model: str
+    usage: dict[Literal["prompt_tokens", "total_tokens"], int]
+
+
+class Rank(TypedDict):
+    index: int
+    score: float
+    text: NotRequired[str]
+
+
+class Prediction(TypedDict):
+    score: float
+    label: str
+
+
+class Relevance(TypedDict):
+    index: int
+    relevance_score: float
+    document: NotRequired[dict[Literal["text"], str]]
+
+
+class Reranking(TypedDict):
+    id: str
+    model: str
+    results: list[Relevance]
+    usage: dict[Literal["total_tokens"], int]
+    meta: dict[str, Any]
+
+
 def replies(
     shape: Any = None, *, events: bool = False, status: int = 200, error: Any = Error
 ) -> dict[int | str, dict[str, Any]]:

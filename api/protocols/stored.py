@@ -7,10 +7,13 @@ from msgspec.structs import asdict
 
 from api.protocols.anthropic.reply import MessagesReplyFormat
 from api.protocols.base import ReplyFormat
+from api.protocols.cohere.rerank import CohereRerankReplyFormat
 from api.protocols.openai.base_reply import OpenAiReplyFormat
 from api.protocols.openai.chat_reply import ChatReplyFormat
 from api.protocols.openai.completion_reply import CompletionReplyFormat
+from api.protocols.openai.embeddings import EmbeddingsReplyFormat
 from api.protocols.openai.responses.reply import ResponsesReplyFormat
+from api.protocols.tei.reply import EmbedReplyFormat, PredictReplyFormat, RerankReplyFormat, SimilarityReplyFormat
 from api.protocols.tgi.generate_reply import GenerateReplyFormat
 from api.syntax.calls import NAME, CallSyntax
 from api.syntax.turn import Start, ThinkingSyntax, TurnSyntax
@@ -49,6 +52,12 @@ _decode = Decoder[ReplyFormat](
     | CompletionReplyFormat
     | ResponsesReplyFormat
     | MessagesReplyFormat
+    | EmbeddingsReplyFormat
+    | EmbedReplyFormat
+    | SimilarityReplyFormat
+    | RerankReplyFormat
+    | PredictReplyFormat
+    | CohereRerankReplyFormat
     | _FirstChatFormat
 ).decode
 

@@ -14,6 +14,7 @@ from api.jobs.batch_results import describe_batch
 from api.jobs.retention import BATCH_JOB_TTL_S
 from api.jobs.services import Services
 from api.jobs.webhook_urls import WebhookUrl, check_webhook
+from api.protocols.endpoints import BODIES
 from api.protocols.fields import Fields
 from api.protocols.schemas import OpenAiError, replies
 from api.routes.dependencies import ServicesDep
@@ -30,7 +31,7 @@ Label = Annotated[str, Field(max_length=512)]
 
 class BatchBody(Fields):
     input_file_id: str
-    endpoint: Literal["/v1/chat/completions", "/v1/completions", "/v1/responses", "/generate"]
+    endpoint: Literal["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings", "/generate"]
     completion_window: Annotated[str, Field(pattern="^[1-9][0-9]{0,3}h$")] = "24h"
     """Hours. Lines that have not run by then go to the error file"""
     metadata: Annotated[dict[Label, Label], Field(max_length=16)] | None = None
@@ -80,11 +81,12 @@ async def _create(batch_id: str, body: BatchBody, services: Services) -> None:
         raise invalid("`input_file_id` is not the id of a stored file")
     now = int(time.time())
     window_hours = int(body.completion_window.removesuffix("h"))
+    model_ids = services.models.ids_for(BODIES[body.endpoint])  # the first is its lines' default
     spec = BatchSpec(
         **body.model_dump(),
         created_at=now,
         expires_at=now + 3600 * window_hours,
-        pools=services.models.pool_ids,
+        pools={id_: services.models.pool_ids[id_] for id_ in model_ids},
         secret=secrets.token_hex(),
     )
     try:

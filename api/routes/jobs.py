@@ -19,6 +19,7 @@ from api.protocols.anthropic.request import MessagesBody
 from api.protocols.fields import Fields
 from api.protocols.openai.chat_request import ChatBody
 from api.protocols.openai.completion_request import CompletionBody
+from api.protocols.openai.embeddings import EmbeddingsBody
 from api.protocols.openai.responses.request import ResponsesBody
 from api.protocols.schemas import replies
 from api.protocols.tgi.generate_request import GenerateBody
@@ -61,9 +62,13 @@ class ResponsesJob(ResponsesBody, JobOptions):
     pass
 
 
+class EmbeddingsJob(EmbeddingsBody, JobOptions):
+    pass
+
+
 JobBody = Annotated[
-    GenerateJob | ChatJob | CompletionJob | MessagesJob | ResponsesJob,
-    by_prompt_field(GenerateJob, ChatJob, CompletionJob, MessagesJob, ResponsesJob),
+    GenerateJob | ChatJob | CompletionJob | MessagesJob | ResponsesJob | EmbeddingsJob,
+    by_prompt_field(GenerateJob, ChatJob, CompletionJob, MessagesJob, ResponsesJob, EmbeddingsJob),
 ]
 
 

@@ -104,6 +104,7 @@ async def page_file(name: str) -> Response:
 def _abilities(model: ServedModel) -> Json:
     return {
         "id": model.id,
+        "task": model.task,
         "adapters": model.adapters,
         "chats": model.templates.exist(),
         "sees": model.takes_images,

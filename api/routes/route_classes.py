@@ -86,11 +86,16 @@ class NativeStreamRoute(LoggedRoute):
 
 
 class JobRoute(JsonRoute):
-    """Takes the header that Anthropic's clients send to mean that `messages` are in their protocol."""
+    """Marks a body whose fields leave its protocol open, by Anthropic's header or by its model's task."""
 
     def note_body(self, request: Request, parsed: Any) -> None:
-        if isinstance(parsed, dict) and (version := request.headers.get("anthropic-version")):
+        if not isinstance(parsed, dict):
+            return
+        if version := request.headers.get("anthropic-version"):
             parsed.setdefault("anthropic_version", version)
+        services: Services = request.app.state.services
+        if "input" in parsed and services.models.only_embeds(parsed.get("model")):
+            parsed["encoding_format"] = parsed.get("encoding_format") or "float"
 
 
 class UploadRoute(APIRoute):

@@ -19,6 +19,7 @@ from api.protocols.schemas import OpenAiError, replies
 from api.routes.dependencies import ServicesDep
 from common import VERSION
 from common.errors import ErrorType
+from common.generation import Task
 from common.queue.messages import WorkerStatus
 from common.redis.pool import urgently
 
@@ -63,10 +64,15 @@ async def metrics(services: ServicesDep) -> Response:
 async def info(services: ServicesDep, name: Annotated[str | None, Query(alias="model")] = None) -> Response:
     model = await services.models.find(name)
     settings = model.settings
+    pooling = model.text_encoder and model.text_encoder.config
     return JsonResponse(
         {
             "model_id": model.id,
             "model_sha": model.checkpoint.commit,
+            "task": model.task,
+            "dimensions": pooling.width if pooling and model.task is Task.EMBED else None,
+            "labels": pooling.labels if pooling else (),
+            "prompt_names": list(pooling.prompts) if pooling else (),
             "model_pipeline_tag": model.pipeline_tag,
             "max_concurrent_requests": settings.max_concurrent_requests,
             "max_best_of": settings.max_best_of,
@@ -117,6 +123,7 @@ def _describe_name(name: str, model: ServedModel) -> Json:
         "object": "model",
         "created": 0,
         "owned_by": model.id,
+        "task": model.task,
         "parent": model.id if name in model.adapters else None,
     }
 

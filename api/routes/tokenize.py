@@ -24,7 +24,7 @@ router = APIRouter(route_class=JsonRoute, tags=["Tokenize"])
 
 @router.post("/tokenize", responses=replies(list[schemas.Piece]))
 async def tokenize(body: GenerateBody, services: ServicesDep) -> Response:
-    model = await services.models.find_for(body)
+    model = await services.models.find_for(body, any_task=True)
     files = await services.preparer.fetch_images(RawPrompts([body.inputs], "inputs"), model)
 
     def respond() -> Response:

@@ -34,10 +34,13 @@ def create_metrics(max_input_tokens: int, max_total_tokens: int) -> Metrics:
 class Exporter:
     """Joins this API's metrics with those that the workers left in Redis. One API at a time reports on the workers."""
 
-    def __init__(self, metrics: Metrics, pools_by_model: Mapping[str, JobQueue], batch_jobs: BatchStore) -> None:
+    def __init__(
+        self, metrics: Metrics, pools_by_model: Mapping[str, JobQueue], tasks: Mapping[str, str], batch_jobs: BatchStore
+    ) -> None:
         self._reporter_id = secrets.token_hex(8)
         self._metrics = metrics
         self._pools_by_model = pools_by_model
+        self._tasks = tasks
         self._batch_jobs = batch_jobs
         self._reporting = {model_id: Reporting(pool.redis, pool.id) for model_id, pool in pools_by_model.items()}
 
@@ -59,6 +62,7 @@ class Exporter:
             sums, is_reporter = await self._reporting[model_id].take_metrics(self._reporter_id, REPORTER_TERM_S)
             self._metrics.add(sums)
             lanes = await pool.backlog()
+            gauges.set("tokenmill_model_info", 1, model=model_id, task=self._tasks[model_id])
             _set_queue_gauges(gauges, model_id, lanes, batch_jobs)
             if is_reporter:
                 _set_worker_gauges(gauges, model_id, lanes, await pool.workers())

@@ -62,6 +62,8 @@ class RequestLog:
             "prompt_tokens": sum(len(request.prompt) for request in requests),
         }
         for request in requests:
+            if request.pooling:  # TGI's dashboards are about generation
+                continue
             self._metrics.observe("tgi_request_input_length", len(request.prompt))
             self._metrics.observe("tgi_request_max_new_tokens", request.max_new_tokens)
 
@@ -70,10 +72,13 @@ class RequestLog:
         self._fields["generated_tokens"] = num_tokens
         self._record_durations(num_tokens, state)
         self._metrics.count("tgi_request_success")
-        self._metrics.observe("tgi_request_generated_tokens", num_tokens)
-        num_steps = num_tokens - num_accepted_drafts
-        self._metrics.observe("tgi_request_skipped_tokens", num_accepted_drafts / num_steps)
+        if num_tokens:
+            self._metrics.observe("tgi_request_generated_tokens", num_tokens)
+            num_steps = num_tokens - num_accepted_drafts
+            self._metrics.observe("tgi_request_skipped_tokens", num_accepted_drafts / num_steps)
         for field, metric in DURATION_METRICS.items():
+            if field not in self._fields:
+                continue
             duration_s = self._fields[field]
             self._metrics.observe(metric, duration_s)
             self.headers["x-" + field.replace("_", "-")] = str(int(1000 * duration_s))
@@ -107,8 +112,9 @@ class RequestLog:
             "total_time": total_s,
             "queue_time": queue_s,
             "inference_time": inference_s,
-            "time_per_token": inference_s / num_tokens,
         }
+        if num_tokens:
+            self._fields["time_per_token"] = inference_s / num_tokens
 
     def _close(self, outcome: str) -> None:
         self._closed = True

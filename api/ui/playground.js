@@ -17,7 +17,9 @@ let running = null; // the AbortController of the request that runs
 const currentExchanges = () => exchanges.filter((exchange) => exchange.isChat === isChat());
 
 export function showModels(served) {
-  if (listModels(served)) onModelChange();
+  const generating = served.filter((model) => model.task === "generate");
+  find("#playground-title").parentElement.hidden = generating.length === 0;
+  if (listModels(generating)) onModelChange();
 }
 
 function onModelChange() {

@@ -13,11 +13,11 @@ let shownAt = null;
 
 export function showPool(pool) {
   const workers = pool.models.flatMap((model) => model.workers);
-  const modelColumn = pool.models.length > 1 ? { Model: (item) => item.model_id } : {};
+  const modelColumn = modelColumns(pool.models);
   shownAt = new Date();
   find("#pool").classList.remove("stale");
   setText(find("#pool-age"), "");
-  plotCharts(workers);
+  plotCharts(pool.models.filter((model) => model.task === "generate").flatMap((model) => model.workers));
   noteMoves(() => {
     showWorkers(workers, modelColumn);
     showQueues(pool.models, modelColumn);
@@ -31,6 +31,13 @@ export function showPoolAsStale() {
   find("#pool").classList.add("stale");
   if (shownAt) setText(find("#pool-age"), `out of date since ${shownAt.toLocaleTimeString()}`);
   for (const plot of [plotThroughput, plotFirstToken, plotGap]) plot(null);
+}
+
+/** Names a row's model if there are several, and its task if any does not generate. */
+function modelColumns(models) {
+  const columns = models.length > 1 ? { Model: (item) => item.model_id } : {};
+  if (models.every((model) => model.task === "generate")) return columns;
+  return { ...columns, Task: (item) => models.find((model) => model.id === item.model_id)?.task ?? "" };
 }
 
 function plotCharts(workers) {

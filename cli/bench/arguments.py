@@ -106,7 +106,7 @@ def _url_options(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         choices=WORKLOADS,
         metavar="NAME",
-        help=f"Any of {', '.join(WORKLOADS)}. Unset: all, or busy if another flag of this group is given",
+        help=f"Any of {', '.join(WORKLOADS)}. Unset: all that suit the model, or one if another flag here is given",
     )
     option = load.add_mutually_exclusive_group().add_argument
     option("--concurrency", type=count, nargs="+", metavar="N", help="Sweep over these numbers of clients")

@@ -1,4 +1,4 @@
-"""Times streamed completions. It often shares cores with the server, so it uses the lightest client there is."""
+"""Times requests. It often shares cores with the server, so it uses the lightest client there is."""
 
 import json
 import time
@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from common.errors import first_line
 
 CONNECTIONS = {"http": HTTPConnection, "https": HTTPSConnection}
+RERANK_QUERY = "Where does the farmer take his grain?"
 
 
 class RequestFailed(Exception):
@@ -28,9 +29,22 @@ class Client(NamedTuple):
     api_key: str | None
     timeout_s: float
 
-    def first_model(self) -> str:
+    def tasks(self) -> dict[str, str]:
+        """Return each model's task, by its name. Other servers do not say, so theirs are taken to generate."""
         with self._call("models") as response:
-            return str(json.load(response)["data"][0]["id"])
+            return {str(model["id"]): model.get("task", "generate") for model in json.load(response)["data"]}
+
+    def pool(self, body: dict[str, Any], due: float, *, reranks: bool) -> Reply:
+        """Have the body's `texts` embedded or reranked. Each counts as a new token."""
+        fields = dict(body)
+        texts = fields.pop("texts")
+        fields = (
+            {"query": RERANK_QUERY, "documents": texts} if reranks else {"input": texts, "encoding_format": "base64"}
+        ) | fields
+        with self._call("rerank" if reranks else "embeddings", fields) as response:
+            reply = json.load(response)
+            num_tokens = reply.get("usage", {}).get("total_tokens", 0)
+            return Reply([time.perf_counter() - due], num_tokens, len(reply["results" if reranks else "data"]))
 
     def complete(self, body: dict[str, Any], due: float) -> Reply:
         """Stream a completion and time its pieces from `due`, a reading of `time.perf_counter`."""

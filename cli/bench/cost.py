@@ -62,6 +62,7 @@ def _mixing_cost(model: Decoder, start: int, num_tokens: int) -> tuple[float, fl
 
 def _products(model: Decoder, num_tokens: int) -> list[_Product]:
     spec = model.spec
+    assert model.parameters.head
     products = [_Product(model.parameters.head, spec.vocab_size * spec.hidden_size, num_tokens=1)]
     last_mixer = max(index for index, mixer in enumerate(spec.mixers) if mixer)
     for index, layer in enumerate(model.parameters.layers):

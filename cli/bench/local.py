@@ -120,6 +120,8 @@ def _load(arguments: argparse.Namespace, settings: WorkerSettings) -> tuple[Engi
         return _load_random(arguments.random_weights, settings)
     checkpoint = Checkpoint.find(*settings.models[0], settings.trust_remote_code)
     loaded = load(checkpoint, settings)
+    if not isinstance(loaded.engine, Engine):
+        raise StartupError(f"{loaded.model_id} does not generate text: serve it, and use `tokenmill bench url`")
     return loaded.engine, f"{loaded.model_id} in {loaded.dtype}"
 
 

@@ -13,11 +13,12 @@ from tqdm import tqdm
 
 from cli.bench.client import Client, Reply, RequestFailed
 from cli.bench.report import Measurement, Plot, check_outputs, percentiles, print_table, write_outputs
-from cli.bench.workloads import WORKLOADS, Workload
+from cli.bench.workloads import GENERATING_WORKLOADS, POOLING_WORKLOADS, WORKLOADS, Workload
 from common.errors import StartupError
 
 STREAMING = {"stream": True, "stream_options": {"include_usage": True}}
 WARM_UP = Workload(clients=1, requests=1, prompt_tokens=16, new_tokens=8, sampled=True)
+POOLING_WARM_UP = WARM_UP._replace(texts=2)
 COLUMNS = {
     "load": "Load",
     "url": "Server",
@@ -28,6 +29,10 @@ COLUMNS = {
     "gap_ms": "Gap ms, p50 / p90 / p99",
     "failed": "Failed",
 }
+POOLING_COLUMNS = {key: title for key, title in COLUMNS.items() if key != "gap_ms"} | {
+    "new_tokens_per_s": "Texts/s",
+    "first_token_ms": "Reply ms, p50 / p90 / p99",
+}
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +40,13 @@ log = logging.getLogger(__name__)
 class Server(NamedTuple):
     client: Client
     fields: dict[str, Any]  # added to each request
+    task: str
+
+    def send(self, request: dict[str, Any], due: float) -> Reply:
+        body = {field: value for field, value in (request | self.fields).items() if value is not None}
+        if self.task == "generate":
+            return self.client.complete(body, due)
+        return self.client.pool(body, due, reranks=self.task == "score")
 
 
 class Run(NamedTuple):
@@ -56,15 +68,22 @@ class Run(NamedTuple):
 def bench_servers(arguments: argparse.Namespace) -> None:
     """Measure each workload on each server, and report the results. Exits with 1 if some requests failed."""
     check_outputs(arguments)
-    workloads = _workloads(arguments)
-    servers = [_warm_up(url, arguments) for url in arguments.urls]
+    _workloads(arguments, generates=not _asks_for_pooling(arguments))  # so that wrong flags fail before any request
+    first = _warm_up(arguments.urls[0], arguments)
+    servers = [first, *(_warm_up(url, arguments, first.task) for url in arguments.urls[1:])]
+    generates = first.task == "generate"
+    workloads = _workloads(arguments, generates=generates)
+    if any(bool(workload.texts) == generates for workload in workloads.values()):
+        suitable = ", ".join(GENERATING_WORKLOADS if generates else POOLING_WORKLOADS)
+        raise StartupError(f"the model's task is to {first.task}: give --workload any of {suitable}")
     num_requests = arguments.rounds * len(servers) * sum(workload.requests for workload in workloads.values())
     measurements = []
     with tqdm(total=num_requests, unit="request", leave=False, disable=None) as progress:
         for name, workload in workloads.items():
             measurements += _compare(servers, name, workload, arguments.rounds, progress)
-    print_table(measurements, COLUMNS)
-    plot = Plot(measurements, series="series", label="load", throughput="new_tokens_per_s", latency="gap_ms")
+    print_table(measurements, COLUMNS if generates else POOLING_COLUMNS)
+    latency = "gap_ms" if generates else "first_token_ms"
+    plot = Plot(measurements, series="series", label="load", throughput="new_tokens_per_s", latency=latency)
     write_outputs(arguments, {"results": measurements}, plot)
     if any(measurement["failed"] for measurement in measurements):
         raise SystemExit(1)
@@ -88,7 +107,11 @@ def _compare(
     return measurements
 
 
-def _workloads(arguments: argparse.Namespace) -> dict[str, Workload]:
+def _asks_for_pooling(arguments: argparse.Namespace) -> bool:
+    return any(name in POOLING_WORKLOADS for name in arguments.workload or ())
+
+
+def _workloads(arguments: argparse.Namespace, *, generates: bool) -> dict[str, Workload]:
     """Build the workloads that the flags ask for, each under its name in the table."""
     given = {
         "prompt_tokens": arguments.prompt_tokens,
@@ -98,7 +121,9 @@ def _workloads(arguments: argparse.Namespace) -> dict[str, Workload]:
     }
     changes: dict[str, Any] = {field: value for field, value in given.items() if value}
     is_customized = changes or arguments.concurrency or arguments.rate
-    default_names = ["busy"] if is_customized else list(WORKLOADS)
+    default_names = list(GENERATING_WORKLOADS if generates else POOLING_WORKLOADS)
+    if is_customized:
+        default_names = ["busy" if generates else "documents"]
 
     workloads: dict[str, Workload] = {}
     for name in arguments.workload or default_names:
@@ -132,28 +157,39 @@ def _read_prompt(path: Path) -> str:
     return prompt
 
 
-def _warm_up(url: str, arguments: argparse.Namespace) -> Server:
-    """Find out which model to ask a server for, and check that it answers."""
+def _warm_up(url: str, arguments: argparse.Namespace, task: str | None = None) -> Server:
+    """Find out which model to ask a server for, and for what if `task` is not given. Check that it answers."""
     if not (arguments.api_key or "").isprintable():
         raise StartupError("--api-key has a line break or another control character: remove it")
     client = Client(url, arguments.api_key, arguments.timeout)
     try:
-        model = arguments.model or client.first_model()
-        server = Server(client, {"model": model} | STREAMING | arguments.body)
-        client.complete(_body(server, WARM_UP.bodies()[0]), time.perf_counter())
+        model, task = _model_and_task(client, arguments, task)
+        server = Server(client, {"model": model} | (STREAMING if task == "generate" else {}) | arguments.body, task)
+        server.send((WARM_UP if task == "generate" else POOLING_WARM_UP).bodies()[0], time.perf_counter())
     except RequestFailed as error:
         raise StartupError(f"{url} does not work: {error}") from error
     return server
 
 
-def _body(server: Server, request: dict[str, Any]) -> dict[str, Any]:
-    return {field: value for field, value in (request | server.fields).items() if value is not None}
+def _model_and_task(client: Client, arguments: argparse.Namespace, task: str | None) -> tuple[str, str]:
+    try:
+        tasks = client.tasks()
+    except RequestFailed:
+        if not arguments.model:
+            raise
+        tasks = {}
+    pools = _asks_for_pooling(arguments)
+    suitable = [name for name, own in tasks.items() if (own != "generate") == pools]
+    model = arguments.model or next(iter(suitable or tasks), "")
+    own_task = tasks.get(model, "generate")
+    is_unsaid = pools and own_task == "generate"
+    return model, task or ("embed" if is_unsaid else own_task)
 
 
 def _run(server: Server, workload: Workload, progress: "tqdm[Any]") -> Run:
     def send(request: dict[str, Any], due: float | None) -> Reply | str:
         try:
-            return server.client.complete(_body(server, request), due or time.perf_counter())
+            return server.send(request, due or time.perf_counter())
         except RequestFailed as error:
             return str(error)
         finally:

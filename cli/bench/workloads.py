@@ -22,14 +22,21 @@ class Workload(NamedTuple):
     shared_tokens: int = 0  # before each prompt
     rate: float | None = None  # instead of clients: requests a second, arriving at random
     prompt: str | None = None  # instead of random words
+    texts: int = 0  # in a request to embed or rerank. Their lengths vary around `prompt_tokens`
 
     def bodies(self) -> list[dict[str, Any]]:
         """Make a run's requests. They are new each time, so that no run finds another's prompts in a cache."""
+        if self.texts:
+            return [{"texts": self._mixed_texts()} for _ in range(self.requests)]
         shared = _words(self.shared_tokens)
         sampling = SAMPLED if self.sampled else {"temperature": 0}
         fields = {"max_tokens": self.new_tokens, "ignore_eos": True} | sampling
         prompts = [self.prompt or _words(self.prompt_tokens) for _ in range(self.requests)]
         return [{"prompt": shared + prompt} | fields for prompt in prompts]
+
+    def _mixed_texts(self) -> list[str]:
+        lengths = [random.randint(1, 2 * self.prompt_tokens - 1) for _ in range(self.texts)]
+        return [self.prompt or _words(length) for length in lengths]
 
     def arrivals_s(self) -> list[float]:
         """Return when each request is due: a Poisson process, the same for every server, scaled to the exact rate."""
@@ -46,9 +53,14 @@ def _words(count: int) -> str:
     return "".join(f" {word}" for word in random.choices(WORDS, k=count))
 
 
-WORKLOADS = {
+GENERATING_WORKLOADS = {
     "single": Workload(clients=1, requests=3, prompt_tokens=32, new_tokens=128, sampled=False),
     "busy": Workload(clients=16, requests=32, prompt_tokens=96, new_tokens=96, sampled=True),
     "long": Workload(clients=2, requests=4, prompt_tokens=1024, new_tokens=16, sampled=False),
     "prefix": Workload(clients=8, requests=24, prompt_tokens=24, new_tokens=24, sampled=True, shared_tokens=768),
 }
+POOLING_WORKLOADS = {
+    "query": Workload(clients=1, requests=100, prompt_tokens=8, new_tokens=0, sampled=False, texts=1),
+    "documents": Workload(clients=4, requests=16, prompt_tokens=64, new_tokens=0, sampled=False, texts=32),
+}
+WORKLOADS = GENERATING_WORKLOADS | POOLING_WORKLOADS

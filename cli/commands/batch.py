@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from cli.outputs import check_unused, write_output, write_secret
 from common.errors import StartupError, first_line
-from common.queue.batches import ENDPOINTS, BatchStatus
+from common.queue.batches import EMBEDDINGS_ENDPOINT, ENDPOINTS, BatchStatus
 from common.queue.jsonl import FORMATS, NOT_UNICODE, BadItems, numbered_lines
 
 WINDOW = "720h"
@@ -186,6 +186,8 @@ def _endpoint(source: Path, data: bytes) -> str:
             with suppress(ValueError, AttributeError, TypeError, RecursionError):
                 request = json.loads(line.text or "")
                 body = request.get("body", request)
+                if request.get("url") == EMBEDDINGS_ENDPOINT or body.get("encoding_format"):
+                    return EMBEDDINGS_ENDPOINT
                 for field, endpoint in ENDPOINTS.items():
                     if body.get(field):
                         return endpoint

@@ -9,7 +9,7 @@ import math
 import shutil
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from huggingface_hub import save_torch_state_dict
 from torch import Tensor
@@ -18,6 +18,7 @@ from common.checkpoints.checkpoint import Checkpoint
 from common.checkpoints.context_length import context_length
 from common.checkpoints.derived import check_free, write_whole
 from common.checkpoints.locations import DESCRIPTIONS
+from common.checkpoints.pooling import load_pooling_config
 from common.checkpoints.pretrained import load_config
 from common.errors import StartupError
 from common.settings import WorkerSettings
@@ -45,6 +46,8 @@ def run_quantize(arguments: argparse.Namespace, settings: WorkerSettings) -> Non
     text = _read_calibration(arguments.calibration) if arguments.calibration else None
     checkpoint = Checkpoint.find(*settings.models[0])
     config = load_config(checkpoint)
+    if load_pooling_config(checkpoint, config):
+        raise StartupError(f"{checkpoint.model_id} does not generate text: serve it with --quantize int8 instead")
     weights = open_model(checkpoint, settings)
     if weights.format:
         raise StartupError(f"{checkpoint.model_id} is already quantized: give its 16- or 32-bit weights")
@@ -58,7 +61,7 @@ def run_quantize(arguments: argparse.Namespace, settings: WorkerSettings) -> Non
         update={"max_total_tokens": length + 1, "disable_grammar_support": True, "speculate": 0}
     )
 
-    engine = load(checkpoint, settings).engine
+    engine = cast(Engine, load(checkpoint, settings).engine)
     calibration_samples, held_out_samples = _samples(engine, text, arguments.samples, length)
     before = texts.perplexity(engine, held_out_samples)
     del engine
@@ -68,7 +71,7 @@ def run_quantize(arguments: argparse.Namespace, settings: WorkerSettings) -> Non
     with torch_threads(options.threads):
         tensors = _quantize(Calibration(spec, weights, calibration_samples, options.device), spec, weights, recipe)
     write_whole(output, partial(_save, checkpoint, _stored_config(checkpoint, spec, weights), tensors, recipe))
-    quantized_engine = load(Checkpoint.find(str(output)), settings).engine
+    quantized_engine = cast(Engine, load(Checkpoint.find(str(output)), settings).engine)
     after = texts.perplexity(quantized_engine, held_out_samples)
     print(f"Wrote {arguments.output}, calibrated on {sum(map(len, calibration_samples))} tokens")
     change = f"{before:.3f} before, {after:.3f} after ({after / before - 1:+.1%})"

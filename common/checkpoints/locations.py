@@ -30,6 +30,10 @@ DESCRIPTIONS = [
     "additional_chat_templates/*.jinja",
     "processor_config.json",
     "preprocessor_config.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    *(f"[0-9]_*/{name}" for name in ("config.json", *USUAL_WEIGHTS)),  # the modules of sentence-transformers
     "adapter_config.json",
     "quantize_config.json",
     "quant_config.json",

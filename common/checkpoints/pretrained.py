@@ -80,7 +80,8 @@ def _resize_vocabulary(config: Any, adapter: Checkpoint) -> None:
 def needs_remote_code(checkpoint: Checkpoint) -> bool:
     """Say whether a model needs remote code. Many still carry code for what transformers has had for years."""
     stored = checkpoint.settings("config.json")
-    class_paths = [str(path) for auto_class, path in stored.get("auto_map", {}).items() if auto_class.endswith("LM")]
+    classes = {auto: str(path) for auto, path in stored.get("auto_map", {}).items() if auto.startswith("AutoModel")}
+    class_paths = [path for auto, path in classes.items() if auto.endswith("LM")] or list(classes.values())
     is_known_type = stored.get("model_type") in (*CONFIG_MAPPING, *OLD_FALCONS, *SAME_ARCHITECTURES)
     if not is_known_type:
         return bool(class_paths)

@@ -28,6 +28,7 @@ ENDPOINTS = {
     "inputs": "/generate",
     "input": "/v1/responses",
 }
+EMBEDDINGS_ENDPOINT = "/v1/embeddings"  # its field is `input` too
 DAMAGE = msgspec.DecodeError, KeyError, ValueError  # what a damaged record raises. It must not hide the others
 
 log = logging.getLogger(__name__)

@@ -69,7 +69,7 @@ class Claim:
         self.generated.append(token.id)
         self.records.append(encode(Generated(self.index, token)))
         if token.finish:
-            self.ending = hints(self.request.prompt, self.inherited + self.generated)
+            self.ending = [] if self.request.pooling else hints(self.request.prompt, self.inherited + self.generated)
 
     def fail(self, why: str) -> None:
         self.ending = why

@@ -133,7 +133,7 @@ class JobQueue(LogReader, ChainReader):
             traceparent=job.traceparent,
             batch_id=job.batch_id,
             is_direct=job.watched,
-            scores_prompt=any(request.score_prompt for request in job.requests),
+            scores_prompt=any(request.score_prompt or request.pooling for request in job.requests),
             request_bytes=encoded.num_bytes + staged.image_bytes,
             output_bytes=sum(map(_estimate_output_bytes, job.requests)),
             max_sequences=float(limits.sequences),
@@ -246,7 +246,7 @@ def _describe_sequences(requests: list[GenerationRequest]) -> list[dict[str, obj
     sequences: list[dict[str, object]] = []
     last_prompt = None
     for request in requests:
-        hashes = [] if request.prompt is last_prompt else prefix_hashes(request.prompt)
+        hashes = [] if request.prompt is last_prompt or request.pooling else prefix_hashes(request.prompt)
         sequences.append({"prompt_length": len(request.prompt), "prefix_hashes": hashes})
         last_prompt = request.prompt
     return sequences
@@ -256,7 +256,7 @@ def _estimate_output_bytes(request: GenerationRequest) -> int:
     num_tokens = min(request.max_new_tokens, RESERVED_TOKENS)
     if request.score_prompt:
         num_tokens += len(request.prompt)
-    return num_tokens * EVENT_BYTES * (1 + request.num_alternatives)
+    return num_tokens * EVENT_BYTES * (1 + request.num_alternatives) + request.pooled_bytes
 
 
 def _text(stored: bytes | None) -> str | None:

@@ -4,7 +4,6 @@ A step is plan, run, record. Drafts are verified by sampling as usual and compar
 On a GPU, a step is planned and launched before the last one's tokens are read, so the device never waits for the host.
 """
 
-import logging
 import time
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -38,8 +37,6 @@ if TYPE_CHECKING:  # the engine runs without the store's dependencies
     from worker.engine.store.kv_store import KvStore
 
 Outcome = tuple[str, Token | Failure]  # with its sequence's id
-
-log = logging.getLogger(__name__)
 
 
 class ScheduledChunk(NamedTuple):
@@ -363,13 +360,8 @@ class Engine:
 
     def _recover_from_oom(self) -> None:
         """Have what was not finished done again in smaller steps. A step of one token fails its sequence."""
-        scheduler = self.scheduler
-        scheduler.rewind()
-        if scheduler.step_limit > 1:
-            num_tokens = sum(work.num_tokens for work in self._plan)
-            scheduler.step_limit = max(1, min(num_tokens, scheduler.step_limit) // 2)
-            log.warning("A step of %d tokens ran out of memory, and is tried again smaller", num_tokens)
-        elif self._plan and (state := self._states.get(self._plan[0].sequence.id)):
+        is_tried_again = self.scheduler.shrink_after_oom(self._plan)
+        if not is_tried_again and self._plan and (state := self._states.get(self._plan[0].sequence.id)):
             self._fail(state, NO_MEMORY)
 
     def _take_outcomes(self) -> list[Outcome]:

@@ -25,6 +25,8 @@ def check_request(
     adapters: Container[str | None],
 ) -> Failure | None:
     """Say why this worker cannot run a request, if it cannot. The API checked it without knowing the worker."""
+    if request.pooling:
+        return Failure("this worker's model only generates text")
     length = len(request.prompt) + num_generated
     limit = model.capacity.max_length
     if length >= limit:

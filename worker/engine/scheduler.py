@@ -3,6 +3,7 @@
 It works on integers, and needs no model.
 """
 
+import logging
 from bisect import insort
 from dataclasses import dataclass
 from itertools import groupby
@@ -18,6 +19,8 @@ UNLIMITED = 2**31
 MIN_PACED_CHUNK = 16
 MIN_WINDOW_PAGES = 2  # that a new sequence is counted for, however short it is
 _PRIORITY = attrgetter("priority")
+
+log = logging.getLogger(__name__)
 
 
 class Work(NamedTuple):
@@ -84,6 +87,16 @@ class Scheduler:
                 sequence.num_computed = min(sequence.num_computed, len(sequence.tokens) - 1)
             else:
                 self.restart(sequence)
+
+    def shrink_after_oom(self, plan: list[Work]) -> bool:
+        """Have a step that ran out of memory done again in smaller ones. Return False if it cannot be smaller."""
+        self.rewind()
+        if self.step_limit <= 1:
+            return False
+        num_tokens = _num_tokens(plan)
+        self.step_limit = max(1, min(num_tokens, self.step_limit) // 2)
+        log.warning("A step of %d tokens ran out of memory, and is tried again smaller", num_tokens)
+        return True
 
     def reprioritize(self, sequence: SequenceState, priority: Priority) -> None:
         sequence.priority = priority

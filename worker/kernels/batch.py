@@ -22,6 +22,7 @@ class Chunk(NamedTuple):
     # Each is an index in `tokens`, and embeddings that replace those from there on.
     input_embeddings: Sequence[tuple[int, Tensor]] = ()
     mrope_positions: Tensor | None = None  # [tokens, 3] time, row and column, which M-RoPE takes in place of positions
+    second_segment: int = 0  # the position from which its tokens are of type 1, as a pair's second text is; 0 for none
     adapter: int = 0  # the LoRA adapter, counted from 1; 0 for none
     context: Any = None  # for a model that needs to know more of the sequence
     window_pages: Sequence[int] = ()  # as `pages`, for the sliding-window layers, if those have a pool of their own

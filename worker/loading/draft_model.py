@@ -6,6 +6,7 @@ from tokenizers import Tokenizer
 
 from common.checkpoints.checkpoint import Checkpoint
 from common.checkpoints.context_length import context_length
+from common.checkpoints.pooling import load_pooling_config
 from common.checkpoints.pretrained import load_config, load_tokenizer
 from common.errors import StartupError
 from common.names import split_revision
@@ -14,7 +15,6 @@ from worker.loading.cache_size import capacity_without_cache
 from worker.loading.decoder import DecoderSource, build_decoder
 from worker.loading.options import Options
 from worker.loading.sources import open_model, spec_of
-from worker.loading.task import check_generates_text
 from worker.models.decoder import Decoder
 from worker.models.spec.model import NotOnDecoder
 
@@ -32,7 +32,8 @@ def load_draft_decoder(name: str, tokenizer: Tokenizer, settings: WorkerSettings
     try:
         checkpoint = Checkpoint.find(*split_revision(name))
         config = load_config(checkpoint)
-        check_generates_text(config)
+        if load_pooling_config(checkpoint, config):
+            raise StartupError("it does not generate text")
         _check_same_tokens(load_tokenizer(checkpoint, config).backend_tokenizer, tokenizer)
         weights = open_model(checkpoint, settings.model_copy(update=dict.fromkeys(SERVED_MODEL_S_SETTINGS)))
         context = min(MAX_CONTEXT, context_length(config, None).total)

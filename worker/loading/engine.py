@@ -12,6 +12,7 @@ import torch
 from common.checkpoints.checkpoint import Checkpoint
 from common.checkpoints.context_length import context_length
 from common.checkpoints.generation_config import special_ids
+from common.checkpoints.pooling import load_pooling_config
 from common.checkpoints.pretrained import load_config, load_tokenizer, needs_remote_code
 from common.errors import StartupError, first_line
 from common.generation import GenerationRequest
@@ -21,6 +22,7 @@ from common.settings import WorkerSettings
 from common.system.resources import free_memory_bytes, usable_cores
 from worker.engine.detokenizer import Vocabulary
 from worker.engine.engine import Engine
+from worker.engine.pooling import PoolingEngine
 from worker.engine.sampling.grammar import Grammars
 from worker.engine.store.folder import ChunkFolder
 from worker.kernels.choice import choose_device, torch_threads
@@ -30,10 +32,10 @@ from worker.loading.draft_model import DEFAULT_NUM_DRAFTS, load_draft_decoder, w
 from worker.loading.gpus import claim_gpus
 from worker.loading.kv_store import build_kv_store, describe_numbers
 from worker.loading.options import Options
+from worker.loading.pooling import load_pooling
 from worker.loading.reserves import draft_head_bytes, vision_tower_bytes
 from worker.loading.shards import build
 from worker.loading.sources import open_adapter, open_model, open_weights, spec_of
-from worker.loading.task import check_generates_text
 from worker.loading.vision import load_vision_tower, longest_span
 from worker.models.context import MultimodalInputs
 from worker.models.decoder import Decoder
@@ -52,7 +54,7 @@ log = logging.getLogger(__name__)
 class LoadedEngine:
     """An engine, and what the serving loop needs beside it."""
 
-    engine: Engine
+    engine: Engine | PoolingEngine
     grammars: Grammars | None
     encode_images: ImageEncoder | None  # slow, and may run beside the engine's steps
     model_id: str
@@ -82,11 +84,19 @@ class _LoadedModel(NamedTuple):
 
 def load(checkpoint: Checkpoint, settings: WorkerSettings) -> LoadedEngine:
     """Load a model, on our decoder if it fits and otherwise on the transformers back end, and build its engine."""
+    config = load_config(checkpoint, settings.rope_scaling, settings.rope_factor)
+    pooling = load_pooling_config(checkpoint, config, settings.max_total_tokens)
+    if not pooling:
+        return _load_generating(checkpoint, config, settings)
+    engine, precision = load_pooling(checkpoint, config, pooling, settings, options_of(settings))
+    log.info("Loaded a model to %s inputs of up to %d tokens", pooling.task, engine.model.capacity.max_length)
+    return LoadedEngine(engine, None, None, checkpoint.model_id, precision, adapters={})
+
+
+def _load_generating(checkpoint: Checkpoint, config: Any, settings: WorkerSettings) -> LoadedEngine:
     started_at = time.monotonic()
     store_folder = ChunkFolder(settings.kv_store, settings.kv_store_bytes) if settings.kv_store else None
     draft_checkpoint = checkpoint.draft_heads(settings.draft_heads)
-    config = load_config(checkpoint, settings.rope_scaling, settings.rope_factor)
-    check_generates_text(config)
     options = _with_drafts(options_of(settings), draft_checkpoint, settings)
     files = _find_model_files(checkpoint, config, draft_checkpoint, settings)
 

@@ -1,4 +1,4 @@
-"""The decoder-only transformer that every family runs on.
+"""The transformer that every family runs on. An encoder is one whose tokens attend both ways, and that has no head.
 
 Start at `Decoder._forward`. Families differ only in their spec and their parameters.
 """
@@ -57,7 +57,10 @@ class Decoder:
         deepstack_layers = parameters.layers[: spec.num_deepstack_layers]
         self._deepstack_levels = {layer.blocks[-1]: level for level, layer in enumerate(deepstack_layers, start=1)}
         self._vocab = VocabSplit(spec.vocab_size, kernels.shard)
-        self._logits = reserve((capacity.max_logits, self._vocab.padded_size), kernels.dtype, device)
+        shape = capacity.max_logits, self._vocab.padded_size
+        self._logits = reserve(
+            shape if spec.has_head else (capacity.max_step_tokens, spec.hidden_size), kernels.dtype, device
+        )
 
         window_pages = [capacity.num_window_pages] if capacity.num_window_pages else []
         self._padding = Chunk([0], start=0, pages=[capacity.num_pages], window_pages=window_pages)
@@ -90,6 +93,8 @@ class Decoder:
         kernels.run(self._forward_with(has_input_embeddings, num_lora_blocks), self._batch)
 
         logits = self._logits[:num_logits]
+        if not self.spec.has_head:
+            return logits
         if is_sharded:
             logits = self._vocab.gather_logits(logits)
         if self.spec.logit_scale != 1:
@@ -138,7 +143,7 @@ class Decoder:
         if self._keeps_all_rows(batch):
             run.with_sequences(partial(self._select_and_apply_head, x))
         else:
-            self.kernels.linear(x, self.parameters.head, self._logits[:num_logits])
+            self._apply_head(x)
 
     def _keeps_all_rows(self, batch: ForwardBatch) -> bool:
         return batch.is_padded or not self._last_mixer
@@ -147,7 +152,14 @@ class Decoder:
         if num_logits := len(batch.logit_rows):
             selected = self.memory.rows("selected", self.spec.hidden_size)[:num_logits]
             self.kernels.select(states, batch.logit_rows, selected)
-            self.kernels.linear(selected, self.parameters.head, self._logits[:num_logits])
+            self._apply_head(selected)
+
+    def _apply_head(self, states: Tensor) -> None:
+        logits = self._logits[: len(states)]
+        if head := self.parameters.head:
+            self.kernels.linear(states, head, logits)
+        else:
+            self.kernels.scale(states, 1.0, logits)
 
     def _feed_sampled_tokens(self, batch: ForwardBatch) -> None:
         """Put in the tokens that were sampled on the device, and that the host has not read yet."""
@@ -168,6 +180,9 @@ class Decoder:
             kernels.call(partial(self._insert_embeddings, hidden))
         if parameters.position_embedding:
             kernels.embed(run.batch.positions, parameters.position_embedding, hidden, add=True)
+        if parameters.token_type_embedding:
+            token_types = self.memory.positions.token_types[: len(hidden)]
+            kernels.embed(token_types, parameters.token_type_embedding, hidden, add=True)
         if parameters.embedding_norm:
             kernels.norm(hidden, parameters.embedding_norm, hidden)
         if parameters.per_layer_embedding:
@@ -202,6 +217,8 @@ class Decoder:
             kernels.scale(y, self.spec.residual_scale, hidden, add=True)
         if block.output_scale != 1:
             kernels.scale(hidden, block.output_scale, hidden)
+        if block.post_norm:
+            kernels.norm(hidden, block.post_norm, hidden)
         return run.norm(hidden, next_norm, "normed")
 
     def _pad_for_cuda_graphs(self, chunks: Sequence[Chunk], num_logits: int) -> tuple[Sequence[Chunk], int]:

@@ -63,6 +63,7 @@ class _HeadLoader:
     def base_model_head(self) -> Projection:
         if self._kernels.shard.count > 1:
             raise StartupError("these draft heads use the model's own head, which shards divide: leave out --num-shard")
+        assert self._decoder.parameters.head
         return partial(self._kernels.product, layer=self._decoder.parameters.head, width=self._decoder.vocab_size)
 
     def tensor(self, name: str, *shape: int) -> Tensor:

@@ -84,6 +84,7 @@ class ModelRunner(Protocol):
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
         """Run one step, and return `[tokens that want logits, vocabulary]`.
 
+        A model without a head gives their final states instead.
         The logits are valid until the next call, and the caller may change them in place.
         """
 

@@ -31,7 +31,7 @@ class Inventory(WeightLoader):
 
         names = spec.names
         self._note_layer(names.head, has_bias=Bias.HEAD in spec.biases)
-        for table in filter(None, [names.embedding, names.position_embedding]):
+        for table in filter(None, [names.embedding, names.position_embedding, names.token_type_embedding]):
             self._names.add(f"{table}.weight")
         for norm in filter(None, [names.embedding_norm, names.final_norm]):
             self.norm(norm)

@@ -25,11 +25,12 @@ from worker.weights.reader import Weights
 class Parameters:
     embedding: Linear
     position_embedding: Linear | None
+    token_type_embedding: Linear | None
     embedding_norm: Norm | None
     per_layer_embedding: PerLayerEmbedding | None
     layers: list[Layer]
-    final_norm: Norm
-    head: Linear
+    final_norm: Norm | None
+    head: Linear | None
 
     @property
     def projections(self) -> list[Projection]:
@@ -66,11 +67,14 @@ def load_without_layers(loader: WeightLoader) -> Parameters:
     return Parameters(
         embedding=embedding,
         position_embedding=_load_positions(loader, names.position_embedding) if names.position_embedding else None,
+        token_type_embedding=_load_token_types(loader, names.token_type_embedding)
+        if names.token_type_embedding
+        else None,
         embedding_norm=loader.norm(names.embedding_norm) if names.embedding_norm else None,
         per_layer_embedding=PerLayerEmbedding(loader) if spec.per_layer_size else None,
         layers=[],
-        final_norm=loader.norm(names.final_norm),
-        head=_load_head(loader, embedding),
+        final_norm=loader.norm(names.final_norm) if names.final_norm else None,
+        head=_load_head(loader, embedding) if spec.has_head else None,
     )
 
 
@@ -102,3 +106,8 @@ def _load_positions(loader: WeightLoader, name: str) -> Linear:
     offset = spec.names.position_offset
     table = loader.weights.read(f"{name}.weight", offset + spec.max_positions, spec.hidden_size)
     return loader.prepare(Linear(table[offset:]))
+
+
+def _load_token_types(loader: WeightLoader, name: str) -> Linear:
+    spec = loader.spec
+    return loader.prepare(Linear(loader.weights.read(f"{name}.weight", spec.num_token_types, spec.hidden_size)))

@@ -1,4 +1,4 @@
-"""What attention needs to know of a step's positions: RoPE's cosines and sines, and the scales of queries.
+"""What layers need to know of a step's positions: RoPE's cosines and sines, the scales of queries, and token types.
 
 This covers RoPE scalings that depend on the length (dynamic NTK, LongRoPE) and Qwen2-VL's M-RoPE.
 """
@@ -25,8 +25,13 @@ class PositionTables:
         self.query_scales = {
             scaling: reserve((max_tokens, 1), torch.float32, device) for scaling in scalings if scaling
         }
+        self.token_types = reserve((max_tokens,), torch.int32, device)
+        self._has_token_types = spec.num_token_types > 1
 
     def fill(self, batch: ForwardBatch) -> None:
+        if self._has_token_types:
+            types = [0 < chunk.second_segment <= at for chunk in batch.chunks for at in range(chunk.start, chunk.end)]
+            self.token_types[: len(types)] = send(torch.tensor(types, dtype=torch.int32), self.token_types.device)
         for table in self.rope.values():
             table.fill(batch)
         for scaling, scales in self.query_scales.items():

@@ -11,6 +11,7 @@ from common.queue.messages import Lane
 from common.redis.connection import Outages
 from worker.engine.engine import Outcome
 from worker.engine.failures import Failure
+from worker.engine.pooling import PoolingEngine
 from worker.engine.sequence import Priority
 from worker.loading.engine import LoadedEngine
 from worker.serving.background_turns import BackgroundTurns
@@ -123,13 +124,15 @@ class Loop:
     def _deliver(self, outcomes: list[Outcome]) -> None:
         """Hand a step's tokens to the publisher, and count them."""
         began_at = time.perf_counter()
-        self.num_tokens += len(outcomes)
+        is_pooling = isinstance(self._engine, PoolingEngine)
+        report = self._engine.last_step
+        self.num_tokens += report.num_tokens if report and is_pooling else len(outcomes)
         self.publisher.record(outcomes)
         for id_, outcome in outcomes:
             claim = self.publisher.claims.get(id_)
             if claim and not isinstance(outcome, Failure):
                 self.telemetry.record_token(claim, outcome)
-        if report := self._engine.last_step:
+        if report:
             failed = any(isinstance(outcome, Failure) for _, outcome in outcomes)
             self.telemetry.record_step(report, failed=failed, delivery_s=time.perf_counter() - began_at)
 

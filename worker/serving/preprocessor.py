@@ -10,6 +10,7 @@ from common.grammars import deepen_stacks
 from common.queue.claims import Claim
 from common.queue.messages import Lane
 from worker.engine.failures import Failure
+from worker.engine.pooling import PoolingEngine
 from worker.engine.sampling.grammar import GrammarConstraint
 from worker.engine.sampling.token_mask import NoTokenAllowed
 from worker.engine.sequence import Priority
@@ -100,7 +101,10 @@ class Preprocessor:
         self._on_ready()
 
     def _add_to_engine(self, claim: Claim, inputs: Preprocessed) -> Failure | None:
-        return self._loaded.engine.add(
+        engine = self._loaded.engine
+        if isinstance(engine, PoolingEngine):
+            return engine.add(claim.id, claim.request, priority_of(claim))
+        return engine.add(
             claim.id, claim.request, claim.inherited, priority_of(claim), inputs.constraint, inputs.mm_inputs
         )
 

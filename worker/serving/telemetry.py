@@ -48,8 +48,11 @@ class Telemetry:
         self._spans[claim] = tracer.start_span("infer", context, attributes=attributes)
 
     def record_token(self, claim: Claim, token: Token) -> None:
-        self.metrics.count("tokenmill_generated_tokens_total")
-        if token.position == 0:
+        num_pooled = len(claim.request.pooling)
+        self.metrics.count(
+            "tokenmill_pooled_inputs_total" if num_pooled else "tokenmill_generated_tokens_total", num_pooled or 1
+        )
+        if token.position == 0 and not num_pooled:
             now = time.time()
             self.metrics.observe("tokenmill_time_to_first_token_seconds", now - claim.queued_at, lane=claim.lane)
             if claim.lane is Lane.INTERACTIVE:

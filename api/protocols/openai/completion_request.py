@@ -1,11 +1,11 @@
 """OpenAI's completions: the request."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import AliasChoices, ConfigDict, Field, PlainValidator
 
 from api.errors import ApiError, invalid
-from api.prompts.inputs import EncodedInput, RawPrompt, RawPrompts
+from api.prompts.inputs import EncodedInput, RawPrompt, RawPrompts, as_prompt_list
 from api.prompts.served_model import ServedModel
 from api.protocols.fields import Count
 from api.protocols.openai.base_request import OpenAiBody
@@ -14,25 +14,11 @@ from api.protocols.sampling import check_num_alternatives
 from common.errors import ErrorType
 
 
-def _is_prompt(value: Any) -> bool:
-    if isinstance(value, list):
-        return all(type(id_) is int for id_ in value)
-    return isinstance(value, str)
-
-
-def _as_prompt_list(value: Any) -> list[RawPrompt]:
-    if _is_prompt(value):
-        return [value]
-    if isinstance(value, list) and all(map(_is_prompt, value)):
-        return value
-    raise ValueError("should be a string, a list of token ids, or a list of either")
-
-
 class CompletionBody(OpenAiBody):
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Once upon a time", "max_tokens": 20}]})
 
     prompt: Annotated[
-        list[RawPrompt], PlainValidator(_as_prompt_list, json_schema_input_type=RawPrompt | list[RawPrompt])
+        list[RawPrompt], PlainValidator(as_prompt_list, json_schema_input_type=RawPrompt | list[RawPrompt])
     ]
     max_tokens: Count | None = Field(
         default=None,

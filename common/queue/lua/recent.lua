@@ -43,7 +43,7 @@ local function add_claimed_jobs(queue)
   end
 end
 
--- A prompt's scores can make one event megabytes long, so such a job is listed without its text.
+-- A prompt's scores or some vectors can make one event megabytes long, so such a job is listed without its text.
 local function log_end(job_id)
   if redis.call('HEXISTS', KEY.JOB .. job_id, 'scores_prompt') == 1 then
     return {}

@@ -47,19 +47,18 @@ def test_a_checkpoint_that_cannot_be_served_is_refused_in_one_line(folder, cause
 
 
 @pytest.mark.parametrize(
-    ("family", "auto", "reason"),
+    ("family", "auto"),
     [
-        ("bert", AutoModel, "it is an encoder"),
-        ("roberta", AutoModelForMaskedLM, "it is an encoder"),
-        ("bert", AutoModelForSequenceClassification, "it is a BertForSequenceClassification"),
-        ("llama", AutoModelForSequenceClassification, "it is a LlamaForSequenceClassification"),
-        ("mistral", AutoModel, "a MistralModel has no LM head"),
+        ("bert", AutoModel),
+        ("roberta", AutoModelForMaskedLM),
+        ("bert", AutoModelForSequenceClassification),
+        ("llama", AutoModelForSequenceClassification),
+        ("mistral", AutoModel),
     ],
 )
-def test_a_model_for_another_task_is_refused_as_that(folder, family, auto, reason):
+def test_a_model_for_another_task_does_not_generate(folder, family, auto):
     auto.from_config(AutoConfig.for_model(family, vocab_size=VOCAB_SIZE, **USUAL)).save_pretrained(folder)
-    with pytest.raises(StartupError, match=f"this {family} model does not generate text, since {reason}"):
-        load_engine(folder)
+    assert "does not generate text" in load_engine(folder).add("a", GenerationRequest([5, 6], 1)).message
 
 
 @pytest.mark.parametrize(

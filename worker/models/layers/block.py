@@ -38,13 +38,17 @@ class Branch(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """A step of the residual stream: `hidden = (hidden + after_norm(branch(norm(hidden)))) * output_scale`."""
+    """A step of the residual stream: `hidden = (hidden + after_norm(branch(norm(hidden)))) * output_scale`.
+
+    A post-norm block, such as BERT's, then normalizes `hidden` itself.
+    """
 
     norm: Norm | None
     branch: Branch
     after_norm: Norm | None
     is_mixer: bool = False
     output_scale: float = 1.0
+    post_norm: Norm | None = None
 
 
 class Layer(NamedTuple):
@@ -63,11 +67,14 @@ def load_layer(loader: WeightLoader, index: int, earlier: Sequence[Layer] = ()) 
         return loader.norm(name) if name else None
 
     blocks = []
+    after_mixer, after_mlp = map(norm, names.post_norms)
     if mixer := spec.mixers[index]:
         branch = _load_mixer(mixer, loader, earlier)
-        blocks.append(Block(norm(names.attention_norm), branch, norm(names.after_attention_norm), is_mixer=True))
+        after_norm = norm(names.after_attention_norm)
+        blocks.append(Block(norm(names.attention_norm), branch, after_norm, is_mixer=True, post_norm=after_mixer))
     if mlp := spec.mlps[index]:
-        blocks.append(Block(norm(names.mlp_norm), _load_mlp(mlp, loader), norm(names.after_mlp_norm)))
+        branch = _load_mlp(mlp, loader)
+        blocks.append(Block(norm(names.mlp_norm), branch, norm(names.after_mlp_norm), post_norm=after_mlp))
     if spec.per_layer_size:
         blocks.append(Block(None, PerLayerInput(index, loader), norm(PerLayerInput.AFTER_NORM)))
     if names.layer_scale:

@@ -56,6 +56,9 @@ class ModelSpec:
     gated_mlp: bool = True
     activation_limit: float = 0.0  # of `Activation.CLAMPED_SWIGLU`
     parallel_residual: bool = False  # the MLP reads the layer's input, as attention does
+    is_causal: bool = True  # or else each token attends to its whole sequence, which is computed in one step
+    has_head: bool = True  # without one, the final states stand in for the logits
+    num_token_types: int = 0
     per_layer_size: int = 0  # of the further embedding that each layer gets, in Gemma 4
     num_deepstack_layers: int = 0  # after each of the first so many layers, an image adds further embeddings
     mtp: MtpNames | None = None  # if the family's checkpoints may have such a layer

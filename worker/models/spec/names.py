@@ -39,8 +39,9 @@ class WeightNames:
 
     embedding: str = "model.embed_tokens"
     position_embedding: str | None = None
+    token_type_embedding: str | None = None
     embedding_norm: str | None = None
-    final_norm: str = "model.norm"
+    final_norm: str | None = "model.norm"
     head: str = "lm_head"
     layers: str = "model.layers"  # a layer's number follows, and then one of the names below
 
@@ -55,6 +56,7 @@ class WeightNames:
     mlp: MlpNames = LLAMA_MLP
     moe: MoeNames = MoeNames()
     after_mlp_norm: str | None = None
+    post_norms: tuple[str | None, str | None] = (None, None)  # of the residual stream, after the mixer and the MLP
     layer_scale: str | None = None  # the number by which the residual stream is multiplied after the layer
 
     transposed: bool = False  # projections are stored as [inputs, outputs]

@@ -1,0 +1,1 @@
+"""Cohere's reranking, which Jina and vLLM have too."""

@@ -17,7 +17,7 @@ from huggingface_hub import hf_hub_download
 from sentence_transformers import SentenceTransformer
 
 from cli.bench.client import Client
-from tests.support.embedders import MINILM
+from tests.support.checkpoints import MINILM
 
 NUM_TEXTS = 512
 BATCH_SIZE = 32  # sentence-transformers' default

@@ -44,6 +44,17 @@ class ThinkingBudget(NamedTuple):
     closer_ids: tuple[int, ...]
 
 
+class PoolingMode(StrEnum):
+    """How an input's final states become one vector. Several are concatenated."""
+
+    CLS = "cls"
+    MAX = "max"
+    MEAN = "mean"
+    MEAN_SQRT_LEN = "mean_sqrt_len_tokens"
+    WEIGHTED_MEAN = "weightedmean"
+    LAST = "lasttoken"
+
+
 class PoolingInput(NamedTuple):
     """A text or a pair to embed or score. Its positions count from its own first token."""
 

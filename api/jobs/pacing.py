@@ -42,8 +42,10 @@ async def take_catch_up_turn() -> None:
 
 async def off_loop_if_large(events: Iterable[Event], work: Callable[[], T]) -> T:
     """Run `work`, which formats these events for a reply. If they are many or large, run it on a thread."""
-    if _is_small(events):
-        return work()
+    return work() if _is_small(events) else await off_loop(work)
+
+
+async def off_loop(work: Callable[[], T]) -> T:
     return await asyncio.get_running_loop().run_in_executor(_REPLY_THREAD, work)
 
 
@@ -52,9 +54,8 @@ def _is_small(events: Iterable[Event]) -> bool:
     for event in events:
         if isinstance(event, Generated):
             token = event.token
-            num_logprobs += (1 + len(token.prompt)) * (1 + len(token.alternatives)) + len(
-                token.raw
-            ) // BYTES_PER_LOGPROB
+            num_logprobs += (1 + len(token.prompt)) * (1 + len(token.alternatives))
+            num_logprobs += len(token.raw) // BYTES_PER_LOGPROB
         if num_logprobs > MAX_LOGPROBS_ON_LOOP:
             return False
     return True

@@ -15,7 +15,8 @@ from common.queue.jobs import JobQueue
 
 class ModelRegistry:
     def __init__(self, models: Sequence[ServedModel], queue: QueueClient) -> None:
-        self.loaded = list(models)  # as at start-up, with nothing that the workers report; the first is the default
+        self.loaded = list(models)  # as at start-up, with nothing that the workers report
+        self.default = next((model for model in models if model.task is Task.GENERATE), models[0])
         self.pool_ids = {model.id: model.pool for model in models}
         self.pools = {model.id: queue.pool(model.pool) for model in models}
         self.any_takes_images = any(model.takes_images for model in models)
@@ -40,7 +41,7 @@ class ModelRegistry:
     async def find(self, name: str | None, default_prefixes: tuple[str, ...] = ()) -> ServedModel:
         """Find the model that a name stands for. An adapter's name gives its base model."""
         models = {model.id: model for model in await self.current()}
-        return models[choose_model(name, self._ids_by_name, default_prefixes)]
+        return models[choose_model(name, self._ids_by_name, default_prefixes, self.default.id)]
 
     def ids_for(self, kind: type[Body]) -> list[str]:
         """List the models' ids, with those first that suit a kind of request."""
@@ -81,11 +82,11 @@ def ids_by_name(models: Iterable[ServedModel]) -> dict[str, str]:
 
 
 def _wrong_task(model: ServedModel) -> ApiError:
-    if not model.text_encoder:
+    if not model.pooling:
         use = "generates text, at /generate or /v1/chat/completions"
     elif model.task is Task.EMBED:
         use = "embeds texts, at /v1/embeddings or /embed"
-    elif model.text_encoder.config.width == 1:
+    elif model.pooling.width == 1:
         use = "reranks, at /rerank or /v2/rerank"
     else:
         use = "classifies texts, at /predict"

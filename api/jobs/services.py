@@ -11,7 +11,6 @@ from api.jobs.registry import ModelRegistry
 from api.jobs.relay import Relay
 from api.prompts.served_model import ServedModel
 from api.telemetry.prometheus import Exporter, create_metrics
-from common.generation import Task
 from common.queue.batches import BatchStore
 from common.queue.files import FileStore
 from common.redis.connection import Outages
@@ -31,7 +30,7 @@ class Services:
         self.relay = Relay(redis, self.outages, list(self.models.pools.values()), settings.queue_timeout)
         self.files = FileStore(redis)
         self.batch_jobs = BatchStore(redis)
-        default_limits = next((model for model in models if model.task is Task.GENERATE), models[0]).limits
+        default_limits = self.models.default.limits
         self.metrics = create_metrics(default_limits.max_input_tokens, default_limits.max_total_tokens)
         tasks = {model.id: model.task for model in models}
         self.exporter = Exporter(self.metrics, self.models.pools, tasks, self.batch_jobs)

@@ -8,7 +8,7 @@ from fastapi import Response
 from api.errors import ApiError, not_found
 from api.http.responses import HEARTBEAT, Connection, DeferredResponse, Payload, sse_event
 from api.jobs.feed import Feed
-from api.jobs.pacing import off_loop_if_large
+from api.jobs.pacing import off_loop, off_loop_if_large
 from api.jobs.queue import QueueClient
 from api.jobs.relay import Relay
 from api.protocols.base import ReplyFormat, Stream
@@ -50,11 +50,15 @@ async def send_stream(
                 chunks.append(sse_event(payload, event_id))
         return b"".join(chunks)
 
+    async def word(events: list[Event]) -> bytes:
+        work = partial(encode, _payloads(stream, events))
+        return await off_loop(work) if stream.is_slow else await off_loop_if_large(events, work)
+
     if first_events := encode(stream.start()):
         await connection.write(first_events, last=False)
     try:
         async for events in feed.updates():
-            body = await off_loop_if_large(events, partial(encode, _payloads(stream, events))) if events else HEARTBEAT
+            body = await word(events) if events else HEARTBEAT
             await connection.write(body, last=feed.ended)
     except ApiError as error:  # not an event of the job, so it has no number
         chunks = [sse_event(payload) for payload in stream.interrupt(error)]

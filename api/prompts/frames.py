@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from common.checkpoints.pooling import PairTemplate
 from common.errors import StartupError
 
 QUERY = "\ue000"  # these stand for the texts in a template
@@ -41,15 +42,18 @@ def tokenizer_frame(tokenizer: Any, *, is_pair: bool, adds_eos: bool = False) ->
     first = _span_of(encoding.sequence_ids, 0)
     last = _span_of(encoding.sequence_ids, 1) if is_pair else first
     after = ids[last.stop :]
-    if adds_eos and after[-1:] != [tokenizer.eos_token_id]:
-        after.append(tokenizer.eos_token_id)
+    eos_id = tokenizer.eos_token_id
+    if adds_eos and eos_id is not None and after[-1:] != [eos_id]:
+        after.append(eos_id)
     marks_second = "token_type_ids" in tokenizer.model_input_names and encoding.type_ids[last.start] == 1
     return Frame(ids[: first.start], ids[first.stop : last.start], after, marks_second)
 
 
-def template_frame(tokenizer: Any, model_type: str, instruction: str) -> Frame:
+def template_frame(tokenizer: Any, template: PairTemplate, model_type: str, instruction: str) -> Frame:
     """Learn the prompt in which a language model is asked whether a document suits a query."""
-    prompt = _render(tokenizer, model_type, instruction)
+    prompt = _render(tokenizer, template, instruction) if tokenizer.chat_template else ""
+    if DOCUMENT not in prompt and model_type == "qwen3":  # its rerankers came with the template of its chat models
+        prompt = QWEN3_PROMPT.format(instruction=instruction or QWEN3_INSTRUCTION, query=QUERY, document=DOCUMENT)
     before, _, rest = prompt.partition(QUERY)
     between, found_both, after = rest.partition(DOCUMENT)
     special_tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
@@ -62,20 +66,25 @@ def template_frame(tokenizer: Any, model_type: str, instruction: str) -> Frame:
     # A space belongs to the word after it.
     lead = before.rstrip(" ")
     label = between.rstrip(" ")
-    return Frame(encode(lead), [], encode(after), False, before[len(lead) :], label, between[len(label) :])
+    return Frame(
+        before=encode(lead),
+        between=[],
+        after=encode(after),
+        before_first=before.removeprefix(lead),
+        after_first=label,
+        before_second=between.removeprefix(label),
+    )
 
 
-def _render(tokenizer: Any, model_type: str, instruction: str) -> str:
-    """Use the roles of sentence-transformers, if the template knows them."""
-    knows_roles = all(role in str(tokenizer.chat_template) for role in ("query", "document"))
-    if not knows_roles and model_type == "qwen3":
-        return QWEN3_PROMPT.format(instruction=instruction or QWEN3_INSTRUCTION, query=QUERY, document=DOCUMENT)
-    if not knows_roles:
-        return ""
-    messages = [{"role": "query", "content": QUERY}, {"role": "document", "content": DOCUMENT}]
-    if instruction:
-        messages.insert(0, {"role": "system", "content": instruction})
-    return str(tokenizer.apply_chat_template(messages, tokenize=False))
+def _render(tokenizer: Any, template: PairTemplate, instruction: str) -> str:
+    """Render a pair with the roles that sentence-transformers gives it."""
+    texts_by_role = {"system": instruction, "query": QUERY, "document": DOCUMENT}
+    messages = [
+        {"role": role, "content": [{"type": "text", "text": text}] if template.takes_parts else text}
+        for role, text in texts_by_role.items()
+        if text
+    ]
+    return str(tokenizer.apply_chat_template(messages, tokenize=False, **template.options))
 
 
 def _span_of(sequence_ids: Sequence[int | None], sequence: int) -> range:

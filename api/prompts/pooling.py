@@ -1,7 +1,7 @@
 """Tokenizes the texts that a model is to embed or score, and packs them into a few queue entries."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Literal, NamedTuple
@@ -10,14 +10,15 @@ from api.errors import ApiError, invalid
 from api.prompts.counting import PrefixCounter
 from api.prompts.frames import Frame, template_frame, tokenizer_frame
 from api.prompts.limits import TokenLimits
-from common.checkpoints.pooling import PoolingConfig, Verdict
+from common.checkpoints.pooling import PoolingConfig
 from common.generation import GenerationRequest, PoolingInput
 
 MAX_INPUTS = 2048
 MAX_TOKENS = 2**20  # of a request. A query counts once for each document
 # Each entry goes to one worker. So a large request spreads over a pool, and a small one costs Redis one entry.
-MAX_ENTRIES = 16
+NUM_SHARES = 16  # of its tokens
 MIN_ENTRY_TOKENS = 1024
+MAX_ENTRY_INPUTS = 256  # a worker's scheduler may compare each with all the others
 FLOAT_BYTES = 4
 
 
@@ -58,10 +59,10 @@ class TextEncoder:
         self._tokenizer = tokenizer.backend_tokenizer
         self._counter = PrefixCounter(self._tokenizer)
         self._single_frame = tokenizer_frame(tokenizer, is_pair=False, adds_eos=adds_eos)
-        self._has_template = isinstance(config.head, Verdict)
-        if self._has_template:
-            prompts = {"", *config.prompts.values()}
-            self._pair_frames = {prompt: template_frame(tokenizer, model_type, prompt) for prompt in prompts}
+        self._has_template = config.template is not None
+        if template := config.template:
+            prompts = {config.default_prompt, *config.prompts.values()}
+            self._pair_frames = {prompt: template_frame(tokenizer, template, model_type, prompt) for prompt in prompts}
             self._tokenizer = copy.deepcopy(self._tokenizer)
             self._tokenizer.encode_special_tokens = True  # or a document could end the turn, and give its own verdict
         else:
@@ -71,10 +72,16 @@ class TextEncoder:
         """Check, tokenize and pack some texts. It is slow for many, so not for the event loop."""
         prompt = self._prompt(texts.prompt_name)
         max_length = min(limits.max_input_tokens, texts.max_tokens or limits.max_input_tokens)
-        self._check_before_tokenizing(texts, max_length)
+        self._check_forms(texts)
         first_parts: dict[str, str] = {}  # so that a long query is not copied for each of its documents
         parts = [self._parts(item, prompt, first_parts) for item in texts.items]
-        ids_by_text = self._tokenize({part for of_item in parts for part in of_item})
+        first_uses: dict[str, int] = {}  # so that it is not checked and tokenized for each either
+        for index, of_item in enumerate(parts):
+            for part in of_item:
+                first_uses.setdefault(part, index)
+        if not texts.truncates:
+            self._refuse_far_too_long(first_uses, texts, max_length)
+        ids_by_text = self._tokenize(first_uses)
         first_pooled = 0
         if prompt and not self.config.pools_prompt:
             first_pooled = len(self._single_frame.before) + len(self._tokenize({prompt})[prompt])
@@ -103,13 +110,16 @@ class TextEncoder:
             raise invalid(f"`prompt_name` is not one of the model's prompts: {known}")
         return self.config.prompts[name]
 
-    def _check_before_tokenizing(self, texts: Texts, max_length: int) -> None:
+    def _check_forms(self, texts: Texts) -> None:
         for index, item in enumerate(texts.items):
             if not item or (isinstance(item, Pair) and not all(item)):
                 raise invalid(f"`{texts.field_of(index)}` is empty", status=400)
             if self._has_template and not isinstance(item, Pair):
                 raise invalid(f"`{texts.field_of(index)}` must be a pair: this model scores a document for a query")
-            if not texts.truncates and isinstance(item, str) and self._counter.surely_exceeds(item, max_length):
+
+    def _refuse_far_too_long(self, indices_by_part: dict[str, int], texts: Texts, max_length: int) -> None:
+        for part, index in indices_by_part.items():
+            if self._counter.surely_exceeds(part, max_length):
                 raise _too_long(texts, index, f"more than {max_length}", max_length)
 
     def _frame(self, item: str | Pair, prompt: str) -> Frame:
@@ -129,8 +139,7 @@ class TextEncoder:
             first_parts[item.first] = before_first + item.first + frame.after_first
         return [first_parts[item.first], frame.before_second + item.second]
 
-    def _tokenize(self, texts: set[str]) -> dict[str, list[int]]:
-        """Tokenize each string once, as a query comes with every document."""
+    def _tokenize(self, texts: Collection[str]) -> dict[str, list[int]]:
         cased = [text.lower() if self.config.lowercases else text for text in texts]
         encodings = self._tokenizer.encode_batch_fast(cased, add_special_tokens=False)
         return {text: encoding.ids for text, encoding in zip(texts, encodings, strict=True)}
@@ -179,13 +188,13 @@ def _assemble(frame: Frame, segments: list[list[int]], first_pooled: int) -> _In
 
 def _into_entries(inputs: list[_Input], num_tokens: int) -> Iterator[list[_Input]]:
     """Cut the inputs, in their order, into runs of about equally many tokens."""
-    entry_tokens = max(MIN_ENTRY_TOKENS, num_tokens / MAX_ENTRIES)
+    entry_tokens = max(MIN_ENTRY_TOKENS, num_tokens / NUM_SHARES)
     entry: list[_Input] = []
     num_in_entry = 0
     for input_ in inputs:
         entry.append(input_)
         num_in_entry += input_.layout.length
-        if num_in_entry >= entry_tokens:
+        if num_in_entry >= entry_tokens or len(entry) == MAX_ENTRY_INPUTS:
             yield entry
             entry = []
             num_in_entry = 0

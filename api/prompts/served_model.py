@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from tokenizers import Tokenizer
+
 from api.errors import invalid
 from api.http.json import Json
 from api.prompts.images.expanding import Expander, TooManyImageTokens
@@ -17,8 +19,10 @@ from common.checkpoints import hub
 from common.checkpoints.checkpoint import Checkpoint
 from common.checkpoints.context_length import ContextLength, context_length
 from common.checkpoints.generation_config import GenerationConfig, load_generation_config, special_ids
-from common.checkpoints.pooling import load_pooling_config
+from common.checkpoints.pooling import PoolingConfig, load_pooling_config
 from common.checkpoints.pretrained import load_config, load_tokenizer
+from common.checkpoints.reading import reading
+from common.errors import StartupError
 from common.generation import Task
 from common.images.families import vision_of
 from common.settings import ApiSettings
@@ -50,10 +54,12 @@ class ServedModel:
         vision = None if pooling else vision_of(config)
         expander = Expander(checkpoint.whole, config, vision, tokenizer) if vision else None
         special = special_ids(checkpoint, config)
+        if pooling:
+            context = ContextLength(total=pooling.max_length, prompt=pooling.max_length, decoder=0)
+        else:
+            context = context_length(config, settings.max_total_tokens)
         limits = TokenLimits(
-            context=ContextLength(*[pooling.max_length] * 3)
-            if pooling
-            else context_length(config, settings.max_total_tokens),
+            context=context,
             input_limit=settings.max_input_tokens or settings.max_input_length,
             vocab_size=config.get_text_config(decoder=True).vocab_size,
             num_start_tokens=len(special.start_ids),
@@ -74,12 +80,16 @@ class ServedModel:
                 checkpoint.model_id, tokenizer, vision is not None, special.eos_ids, settings.tool_call_format
             ),
             limits=limits,
-            text_encoder=TextEncoder(pooling, tokenizer, config.model_type, _adds_eos(checkpoint)) if pooling else None,
+            text_encoder=_text_encoder(checkpoint, pooling, tokenizer, config.model_type) if pooling else None,
         )
 
     @property
+    def pooling(self) -> PoolingConfig | None:
+        return self.text_encoder.config if self.text_encoder else None
+
+    @property
     def task(self) -> Task:
-        return self.text_encoder.config.task if self.text_encoder else Task.GENERATE
+        return self.pooling.task if self.pooling else Task.GENERATE
 
     @property
     def id(self) -> str:
@@ -150,6 +160,12 @@ class ServedModel:
         return self.encode(marked, files, add_special_tokens=add_special_tokens)
 
 
-def _adds_eos(checkpoint: Checkpoint) -> bool:
-    """Tell whether inputs end with the EOS. E5-Mistral says so only here, where transformers does not look."""
-    return checkpoint.with_tokenizer.settings("tokenizer_config.json").get("add_eos_token") is True
+def _text_encoder(checkpoint: Checkpoint, pooling: PoolingConfig, tokenizer: Any, model_type: str) -> TextEncoder:
+    if not isinstance(tokenizer.backend_tokenizer, Tokenizer):
+        raise StartupError(
+            f"the tokenizer of {checkpoint.model_id} is written in Python, which is served only for generating"
+        )
+    # E5-Mistral says only here that its inputs end with the EOS, and transformers does not look.
+    adds_eos = checkpoint.with_tokenizer.settings("tokenizer_config.json").get("add_eos_token") is True
+    with reading(f"the tokenizer or the chat template of {checkpoint.model_id}"):
+        return TextEncoder(pooling, tokenizer, model_type, adds_eos)

@@ -20,6 +20,8 @@ from common.generation import Task, Token
 class Stream(ABC):
     """A fold from a job's log to events. It depends on nothing else, so any API can rebuild any stream."""
 
+    is_slow = False  # even a small token may bring a large event, so it is worded off the event loop
+
     def start(self) -> Iterable[Payload]:
         return ()
 

@@ -30,8 +30,10 @@ class PoolingBody(Body):
     # Fields of vLLM's, Cohere's and Jina's that would change the answer.
     unsupported: ClassVar = {
         **dict.fromkeys(["messages", "input_type", "task", "instruction", "chat_template_kwargs"], NEVER),
+        **dict.fromkeys(["truncate_prompt_tokens", "max_chunks_per_doc", "output_dimension"], NEVER),
         **dict.fromkeys(["rank_fields", "late_chunking", "stream"], OFF),
-        "add_special_tokens": ON,
+        **dict.fromkeys(["add_special_tokens", "use_activation"], ON),
+        **dict.fromkeys(["embedding_type", "output_dtype"], ("float",)),
         "embed_dtype": ("float32",),
         "endianness": ("native", "little"),
     }
@@ -56,8 +58,8 @@ class RerankingBody(PoolingBody):
 
 
 def pooling_of(model: ServedModel) -> PoolingConfig:
-    assert model.text_encoder
-    return model.text_encoder.config
+    assert model.pooling
+    return model.pooling
 
 
 def check_dimensions(dimensions: int | None, model: ServedModel) -> None:
@@ -86,6 +88,8 @@ class PoolingReplyFormat(ReplyFormat, frozen=True):
 
 class _WholeReply(Stream):
     """Sends the reply as one event, once it is complete."""
+
+    is_slow = True
 
     def __init__(self, reply_format: PoolingReplyFormat, job_id: str) -> None:
         self._reply_format = reply_format

@@ -8,15 +8,15 @@ from fastapi import APIRouter, Response
 from api.jobs.direct import answer_and_forget
 from api.prompts.served_model import ServedModel
 from api.protocols import schemas
-from api.protocols.cohere.rerank import CohereRerankBody
+from api.protocols.cohere.rerank import CohereRerankBody, JinaRerankBody
 from api.protocols.openai.embeddings import EmbeddingsBody
 from api.protocols.schemas import replies
 from api.protocols.tei.request import EmbedBody, PredictBody, RerankBody, SimilarityBody
 from api.routes.dependencies import RequestLogDep, ServicesDep
-from api.routes.route_classes import LoggedRoute
+from api.routes.route_classes import TextRoute
 from common.generation import Task
 
-router = APIRouter(route_class=LoggedRoute, tags=["Embed and score"])
+router = APIRouter(route_class=TextRoute, tags=["Embed and score"])
 
 
 @router.post("/v1/embeddings", responses=replies(schemas.Embeddings, error=schemas.OpenAiError))
@@ -45,6 +45,10 @@ async def predict(body: PredictBody, services: ServicesDep, request_log: Request
 
 
 @router.post("/v1/rerank", responses=replies(schemas.Reranking, error=schemas.OpenAiError))
+async def jina_rerank(body: JinaRerankBody, services: ServicesDep, request_log: RequestLogDep) -> Response:
+    return answer_and_forget(body, services, request_log)
+
+
 @router.post("/v2/rerank", responses=replies(schemas.Reranking))
 async def cohere_rerank(body: CohereRerankBody, services: ServicesDep, request_log: RequestLogDep) -> Response:
     return answer_and_forget(body, services, request_log)

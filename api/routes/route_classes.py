@@ -33,6 +33,8 @@ async def _run_by_size(work: Callable[[], T], services: Services) -> T:
 class JsonRoute(APIRoute):
     """Parses and validates its body, strictly and within --payload-limit. FastAPI would do it on the event loop."""
 
+    takes_images = True  # if a model does
+
     def get_route_handler(self) -> Handler:
         handle = super().get_route_handler()
 
@@ -46,7 +48,8 @@ class JsonRoute(APIRoute):
 
     async def _validated(self, request: Request) -> ValidatedRequest:
         services: Services = request.app.state.services
-        data = await read_body(request, services.settings, takes_images=services.models.any_takes_images)
+        takes_images = self.takes_images and services.models.any_takes_images
+        data = await read_body(request, services.settings, takes_images=takes_images)
         classify_request(data)  # sets a context variable, by which all later steps choose their threads
         parsed = await _run_by_size(partial(parse_body, data), services)
         if len(data) > services.settings.payload_limit:
@@ -74,6 +77,12 @@ class LoggedRoute(JsonRoute):
             return await handle(request)
 
         return log_and_handle
+
+
+class TextRoute(LoggedRoute):
+    """Counts all of its body against --payload-limit, since it would tokenize an image's data as text."""
+
+    takes_images = False
 
 
 class NativeStreamRoute(LoggedRoute):

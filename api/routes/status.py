@@ -64,7 +64,7 @@ async def metrics(services: ServicesDep) -> Response:
 async def info(services: ServicesDep, name: Annotated[str | None, Query(alias="model")] = None) -> Response:
     model = await services.models.find(name)
     settings = model.settings
-    pooling = model.text_encoder and model.text_encoder.config
+    pooling = model.pooling
     return JsonResponse(
         {
             "model_id": model.id,

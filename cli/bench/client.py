@@ -32,16 +32,18 @@ class Client(NamedTuple):
     def tasks(self) -> dict[str, str]:
         """Return each model's task, by its name. Other servers do not say, so theirs are taken to generate."""
         with self._call("models") as response:
-            return {str(model["id"]): model.get("task", "generate") for model in json.load(response)["data"]}
+            said = {str(model["id"]): model.get("task") for model in json.load(response)["data"]}
+        return {name: task if task in ("embed", "score") else "generate" for name, task in said.items()}
 
     def pool(self, body: dict[str, Any], due: float, *, reranks: bool) -> Reply:
         """Have the body's `texts` embedded or reranked. Each counts as a new token."""
-        fields = dict(body)
-        texts = fields.pop("texts")
-        fields = (
-            {"query": RERANK_QUERY, "documents": texts} if reranks else {"input": texts, "encoding_format": "base64"}
-        ) | fields
-        with self._call("rerank" if reranks else "embeddings", fields) as response:
+        others = dict(body)
+        texts = others.pop("texts")
+        if reranks:
+            route, fields = "rerank", {"query": RERANK_QUERY, "documents": texts}
+        else:
+            route, fields = "embeddings", {"input": texts, "encoding_format": "base64"}
+        with self._call(route, fields | others) as response:
             reply = json.load(response)
             num_tokens = reply.get("usage", {}).get("total_tokens", 0)
             return Reply([time.perf_counter() - due], num_tokens, len(reply["results" if reranks else "data"]))

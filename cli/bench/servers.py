@@ -68,7 +68,6 @@ class Run(NamedTuple):
 def bench_servers(arguments: argparse.Namespace) -> None:
     """Measure each workload on each server, and report the results. Exits with 1 if some requests failed."""
     check_outputs(arguments)
-    _workloads(arguments, generates=not _asks_for_pooling(arguments))  # so that wrong flags fail before any request
     first = _warm_up(arguments.urls[0], arguments)
     servers = [first, *(_warm_up(url, arguments, first.task) for url in arguments.urls[1:])]
     generates = first.task == "generate"
@@ -182,8 +181,9 @@ def _model_and_task(client: Client, arguments: argparse.Namespace, task: str | N
     suitable = [name for name, own in tasks.items() if (own != "generate") == pools]
     model = arguments.model or next(iter(suitable or tasks), "")
     own_task = tasks.get(model, "generate")
-    is_unsaid = pools and own_task == "generate"
-    return model, task or ("embed" if is_unsaid else own_task)
+    if pools and own_task == "generate":  # another server does not say what its model does
+        own_task = "embed"
+    return model, task or own_task
 
 
 def _run(server: Server, workload: Workload, progress: "tqdm[Any]") -> Run:

@@ -5,8 +5,10 @@ import http.client
 import json
 import logging
 import shlex
+from collections.abc import Collection
 from contextlib import ExitStack, closing
 from functools import partial
+from typing import Any
 
 from cli.flags import as_variables
 from cli.serve.erasing import erase_from_disk, erasing_regularly
@@ -16,10 +18,18 @@ from cli.serve.processes import TOKENMILL, ProcessGroup
 from cli.serve.supervisor import Child, StopOrder, Supervisor
 from cli.serve.tunnel import check_tunnel, open_tunnel
 from common.checkpoints.checkpoint import Checkpoint
+from common.generation import Task
 from common.queue.revisions import agreed_checkpoint
 from common.redis.connection import connect
 from common.settings import ServeSettings
 from common.system.listening import bind, local_host, url_of
+
+# A route and a body to try, for the first of these tasks that is served.
+EXAMPLES: dict[Task, tuple[str, object]] = {
+    Task.GENERATE: ("/generate_stream", {"inputs": "Once upon a time", "parameters": {"max_new_tokens": 40}}),
+    Task.EMBED: ("/embed", {"inputs": "Once upon a time"}),
+    Task.SCORE: ("/predict", {"inputs": ["Where is the mill?", "It stands by the river."]}),
+}
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +57,7 @@ def run_serve(settings: ServeSettings) -> None:
 
         if settings.ngrok:
             log.info("ngrok forwards from %s", open_tunnel(settings))
-        message = ready_message(settings)
+        message = ready_message(settings, _served_tasks(settings))
         print(json.dumps({"message": message}) if settings.json_output else message, flush=True)
         supervisor.keep_running()
 
@@ -97,19 +107,27 @@ def _start_workers(supervisor: Supervisor, settings: ServeSettings) -> set[int]:
 
 def _ready_worker_pids(settings: ServeSettings) -> set[int]:
     """Ask the API for its workers' process ids. There are none while it does not answer."""
+    return {worker["pid"] for worker in _ask_api(settings, "/workers") or ()}
+
+
+def _served_tasks(settings: ServeSettings) -> list[str]:
+    listing = _ask_api(settings, "/v1/models")
+    return [model["task"] for model in listing["data"]] if listing else []
+
+
+def _ask_api(settings: ServeSettings, path: str) -> Any:
+    """Return the API's reply, or None if it gives none or an error."""
     headers = {"authorization": f"Bearer {settings.api_key}".encode()}
     try:
         with closing(http.client.HTTPConnection(local_host(settings.hostname), settings.port, timeout=1)) as connection:
-            connection.request("GET", "/workers", headers=headers)
+            connection.request("GET", path, headers=headers)
             response = connection.getresponse()
-            if response.status != 200:
-                return set()
-            return {worker["pid"] for worker in json.load(response)}
+            return json.load(response) if response.status == 200 else None
     except (OSError, http.client.HTTPException):
-        return set()
+        return None
 
 
-def ready_message(settings: ServeSettings) -> str:
+def ready_message(settings: ServeSettings, tasks: Collection[str] = ()) -> str:
     """Word the line that ends the start, with the URLs and a request to try."""
     url = url_of(local_host(settings.hostname), settings.port)
     model_ids = ", ".join(model_id for model_id, _ in settings.models)
@@ -118,8 +136,8 @@ def ready_message(settings: ServeSettings) -> str:
         links.append(f"web page at {url}/ui")
     links.append(f"docs at {url}/docs")
 
-    body = json.dumps({"inputs": "Once upon a time", "parameters": {"max_new_tokens": 40}})
-    curl = shlex.join(["curl", "-N", f"{url}/generate_stream", "-H", "Content-Type: application/json", "-d", body])
+    route, body = EXAMPLES[next((task for task in EXAMPLES if task in tasks), Task.GENERATE)]
+    curl = shlex.join(["curl", "-N", url + route, "-H", "Content-Type: application/json", "-d", json.dumps(body)])
     if settings.api_key:
         curl += ' -H "Authorization: Bearer $API_KEY"'
     return f"Ready: {model_ids} at {url} ({', '.join(links)}). Try: {curl}"

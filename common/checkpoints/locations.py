@@ -33,7 +33,10 @@ DESCRIPTIONS = [
     "modules.json",
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
-    *(f"[0-9]_*/{name}" for name in ("config.json", *USUAL_WEIGHTS)),  # the modules of sentence-transformers
+    # The modules of sentence-transformers, by name: another folder, such as 4_bit, may hold a whole model.
+    "[0-9]_Pooling/config.json",
+    "[0-9]_LogitScore/config.json",
+    *(f"[0-9]_Dense/{name}" for name in ("config.json", *USUAL_WEIGHTS)),
     "adapter_config.json",
     "quantize_config.json",
     "quant_config.json",

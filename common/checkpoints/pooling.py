@@ -1,7 +1,6 @@
 """Finds out whether a model embeds or scores texts, and how, mostly from sentence-transformers' files."""
 
 from dataclasses import dataclass, field
-from enum import StrEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,25 +11,12 @@ from common.checkpoints.checkpoint import Checkpoint
 from common.checkpoints.context_length import context_length
 from common.checkpoints.reading import reading
 from common.errors import StartupError
-from common.generation import Task
+from common.generation import PoolingMode, Task
 
 # These number their positions from just after the padding token's id.
 LIKE_ROBERTA = "roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet", "longformer", "data2vec-text"
 OTHER_HEADS = "Classification", "QuestionAnswering", "MultipleChoice"  # how their classes' names end
 QWEN3_VERDICTS = "yes", "no"
-
-
-class PoolingMode(StrEnum):
-    """How an input's final states become one vector. Several are concatenated."""
-
-    CLS = "cls"
-    MAX = "max"
-    MEAN = "mean"
-    MEAN_SQRT_LEN = "mean_sqrt_len_tokens"
-    WEIGHTED_MEAN = "weightedmean"
-    LAST = "lasttoken"
-
-
 MODE_SWITCHES = {  # as most models' files have them
     "pooling_mode_cls_token": PoolingMode.CLS,
     "pooling_mode_max_tokens": PoolingMode.MAX,
@@ -54,6 +40,12 @@ class Normalize:
     pass
 
 
+class Shorten(NamedTuple):
+    """Keeps a vector's first dimensions."""
+
+    num_outputs: int
+
+
 @dataclass(frozen=True)
 class Classifier:
     """The head of transformers' class for sequence classification."""
@@ -66,7 +58,14 @@ class Verdict(NamedTuple):
     false_token: int | str | None
 
 
-Step = Dense | Normalize
+class PairTemplate(NamedTuple):
+    """How a reranker's chat template is given a query and a document."""
+
+    options: dict[str, Any]
+    takes_parts: bool  # a message's content is a list of parts, and not a string
+
+
+Step = Dense | Normalize | Shorten
 Head = Classifier | Verdict
 
 
@@ -84,6 +83,7 @@ class PoolingConfig:
     prompts: dict[str, str] = field(default_factory=dict)
     default_prompt: str = ""
     lowercases: bool = False
+    template: PairTemplate | None = None  # without one, the tokenizer adds its special tokens
 
 
 class _Pipeline(NamedTuple):
@@ -121,6 +121,7 @@ def load_pooling_config(
             prompts=prompts,
             default_prompt=prompts[default_name] if default_name else "",
             lowercases=bool(of_text.get("do_lower_case")),
+            template=_read_template(checkpoint, pipeline, of_text),
         )
 
 
@@ -146,8 +147,21 @@ def _read_modules(checkpoint: Checkpoint, general: dict[str, Any]) -> _Pipeline 
         raise _unsupported(checkpoint, first)
     if not settings:
         raise StartupError(f"{checkpoint.model_id} has no {first['path']}/config.json: use a complete checkpoint")
-    steps = tuple(_read_step(checkpoint, module) for module in others)
-    return _Pipeline(task, _read_modes(settings), None, steps, settings.get("include_prompt", True))
+    steps = [_read_step(checkpoint, module) for module in others]
+    if num_kept := general.get("truncate_dim"):
+        steps.append(Shorten(num_kept))
+    return _Pipeline(task, _read_modes(settings), None, tuple(steps), settings.get("include_prompt", True))
+
+
+def _read_template(checkpoint: Checkpoint, pipeline: _Pipeline, of_text: dict[str, Any]) -> PairTemplate | None:
+    """Find out whether inputs go through the chat template, as they do if the model was saved as taking messages."""
+    of_messages = of_text.get("modality_config", {}).get("message")
+    if not of_messages and not isinstance(pipeline.head, Verdict):
+        return None
+    if pipeline.task is Task.EMBED:
+        raise StartupError(f"{checkpoint.model_id} embeds texts through its chat template, which is not served")
+    options = of_text.get("processing_kwargs", {}).get("chat_template", {})
+    return PairTemplate(options, takes_parts=bool(of_messages and of_messages.get("format") == "structured"))
 
 
 def _read_modes(settings: dict[str, Any]) -> tuple[PoolingMode, ...]:
@@ -176,7 +190,7 @@ def _unsupported(checkpoint: Checkpoint, module: dict[str, Any]) -> StartupError
 
 
 def _infer_pipeline(checkpoint: Checkpoint, config: Any) -> _Pipeline | None:
-    """Go by the model's class, and pool as sentence-transformers would."""
+    """Go by the model's class, for lack of files that say how it pools."""
     architecture = config.architectures[0] if config.architectures else ""
     if architecture.endswith("ForSequenceClassification"):
         return _Pipeline(Task.SCORE, (PoolingMode.CLS if is_encoder(config) else PoolingMode.LAST,), Classifier())
@@ -199,8 +213,13 @@ def _infer_pipeline(checkpoint: Checkpoint, config: Any) -> _Pipeline | None:
 def _width(pipeline: _Pipeline, config: Any) -> int:
     if pipeline.head:
         return int(config.num_labels) if isinstance(pipeline.head, Classifier) else 1
-    of_layers = [step.num_outputs for step in pipeline.steps if isinstance(step, Dense)]
-    return of_layers[-1] if of_layers else config.get_text_config().hidden_size * len(pipeline.modes)
+    width: int = config.get_text_config().hidden_size * len(pipeline.modes)
+    for step in pipeline.steps:
+        if isinstance(step, Dense):
+            width = step.num_outputs
+        elif isinstance(step, Shorten):
+            width = min(width, step.num_outputs)
+    return width
 
 
 def _labels(config: Any, count: int) -> tuple[str, ...]:

@@ -64,6 +64,11 @@ def test_the_ready_line_names_only_pages_that_are_served():
     assert "/ui" not in ready_message(ServeSettings(disable_ui=True))
 
 
+def test_the_ready_line_suggests_a_request_that_some_model_answers():
+    for tasks, route in (["score", "generate"], "/generate_stream"), (["embed"], "/embed"), (["score"], "/predict"):
+        assert f"curl -N http://127.0.0.1:3000{route} " in ready_message(ServeSettings(), tasks)
+
+
 def test_the_machine_s_own_name_in_hostname_opens_no_port_to_others(monkeypatch):
     monkeypatch.setenv("HOSTNAME", socket.gethostname())
     assert parse(["api"])[1].hostname == "127.0.0.1"

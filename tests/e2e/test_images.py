@@ -231,6 +231,7 @@ def test_a_photo_is_text_to_a_text_model_beside_one_that_sees(mixed_api, tiny):
     body = {"prompt": f"![]({data_url(PHOTO)})", "max_tokens": 1}
     assert mixed_api.http.post("/v1/completions", json=body).status_code == 200
     assert mixed_api.http.post("/v1/completions", json=body | {"model": str(tiny)}).status_code == 413
+    assert mixed_api.http.post("/embed", json={"inputs": body["prompt"]}).status_code == 413
 
 
 @pytest.mark.parametrize("size", [(1, 1), (3, 3), (2, 300)])

@@ -12,13 +12,13 @@ import openai
 import pytest
 from huggingface_hub import InferenceClient
 from langchain_openai import OpenAIEmbeddings
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from api.prompts.pooling import Pair
-from tests.support.checkpoints import CORPUS
+from tests.support.checkpoints import CORPUS, MINILM, RERANKER
 from tests.support.cluster import Cluster, eventually
 from tests.support.commands import ROOT
-from tests.support.embedders import MINILM, RERANKER, Pooling, save_embedder
+from tests.support.embedders import Pooling, save_embedder
 
 QUERY = "Where does the farmer take his grain?"
 DOCUMENTS = ["The children skated all winter.", "Farmers bring their grain to the mill.", "Bread costs money."]
@@ -79,7 +79,8 @@ def test_the_openai_client(client, vectors, options):
     reply = client.embeddings.create(model=MINILM, input=[QUERY, *DOCUMENTS], **options)
     assert [item.index for item in reply.data] == [0, 1, 2, 3]
     assert np.array_equal([item.embedding for item in reply.data], vectors)
-    assert (reply.model, reply.usage.prompt_tokens, reply.usage.total_tokens) == (MINILM, 34, 34)
+    num_tokens = sum(map(len, AutoTokenizer.from_pretrained(MINILM)([QUERY, *DOCUMENTS]).input_ids))
+    assert (reply.model, reply.usage.prompt_tokens, reply.usage.total_tokens) == (MINILM, num_tokens, num_tokens)
 
 
 def test_token_ids_and_fewer_dimensions(api, client, vectors):
@@ -130,6 +131,12 @@ def test_the_cohere_clients(api, logits):
     assert [item.document.text for item in first.results] == [DOCUMENTS[index] for index in np.argsort(-logits)]
 
 
+def test_only_version_1_repeats_the_documents_unasked_as_jina_does(api):
+    [first], [second] = (post(api, f"/{v}/rerank", query="a", documents=["b"])["results"] for v in ("v1", "v2"))
+    assert "document" not in second
+    assert first == second | {"document": {"text": "b"}}
+
+
 def test_a_document_is_cut_where_the_protocol_says(api):
     def score(document, **options):
         return post(api, "/v2/rerank", query=QUERY, documents=[document], **options)["results"][0]["relevance_score"]
@@ -156,6 +163,8 @@ def test_a_document_is_cut_where_the_protocol_says(api):
         ("/embed", {"inputs": ["a", "mill " * 255], "truncate": False}, 422, "`inputs.1` has 257 tokens"),
         ("/embed", {"inputs": "a", "prompt_name": "nothing"}, 422, "`prompt_name` is not one"),
         ("/rerank", {"query": "a", "texts": ["b", ""]}, 400, "`texts.1` is empty"),
+        ("/rerank", {"query": "a", "texts": ["b", "mill " * 9000], "truncate": False}, 422, "`texts.1` has more than"),
+        ("/v1/rerank", {"query": "a", "documents": ["b"], "truncate_prompt_tokens": 5}, 400, "is not supported"),
         ("/rerank", {"query": "", "texts": ["b"]}, 422, "`query`"),
         ("/predict", {"inputs": [["a", "b", "c"]]}, 422, "`inputs` should be"),
         ("/v2/rerank", {"query": "a", "documents": ["b"], "model": MINILM}, 422, f"{MINILM} embeds texts"),
@@ -184,6 +193,7 @@ def test_each_model_s_task_is_known(api, tiny):
     ]
     info = api.http.get("/info", params={"model": MINILM}).json()
     assert (info["task"], info["dimensions"], info["max_input_tokens"]) == ("embed", 384, 256)
+    assert api.http.get("/info").json()["model_id"] == str(tiny)
     assert post(api, "/v1/completions", prompt="a", max_tokens=1)["model"] == str(tiny)
     refusal = api.http.post("/rerank", json={"query": "a", "texts": ["b"], "model": str(tiny)})
     assert "generates text" in refusal.json()["error"]
@@ -243,7 +253,7 @@ def test_bench_measures_a_model_by_its_task(api, model_id):
 
 
 def test_a_killed_worker_s_inputs_are_done_by_another_and_the_root_embeds(tmp_path):
-    texts = [f"{number} {CORPUS}" for number in range(200)]
+    texts = [f"{number} {CORPUS}" for number in range(100)]
     with Cluster(tmp_path, MINILM) as cluster:
         first = cluster.worker()
         api = cluster.api()

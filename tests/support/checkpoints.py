@@ -18,6 +18,10 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 FLAN_T5 = "google/flan-t5-small"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MPNET = "sentence-transformers/all-mpnet-base-v2"
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 VOCAB_SIZE = 403
 LEARNED_BUFFERS = "e_score_correction_bias", "expert_bias", "layer_scalar"

@@ -1,4 +1,4 @@
-"""Models that embed and score: real ones, tiny ones, and a way to run them in the test's own process."""
+"""Tiny models that embed and score, and a way to run any such model in the test's own process."""
 
 import json
 
@@ -14,11 +14,6 @@ from common.checkpoints.checkpoint import Checkpoint
 from common.settings import ApiSettings
 from tests.support.checkpoints import CORPUS, USUAL, VOCAB_SIZE, byte_level_tokenizer, disturbed
 from tests.support.engines import load_engine
-
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-MPNET = "sentence-transformers/all-mpnet-base-v2"
-MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 TEXTS = ["a", "  The Mill\n", CORPUS[:100], CORPUS[-90:], "Where does the farmer take his grain?", CORPUS * 9]
 MAX_LENGTH = 300

@@ -7,7 +7,7 @@ its own has `@pytest.mark.slow`.
 import inspect
 from pathlib import Path
 
-from tests.support.checkpoints import FLAN_T5, GPT2, SMOLLM, SMOLVLM
+from tests.support.checkpoints import FLAN_T5, GPT2, MINILM, MPNET, MULTILINGUAL, RERANKER, SMOLLM, SMOLVLM
 
 TESTS = Path(__file__).parents[1]
 SLOW_FOLDERS = "compat", "deployment", "faults", "gpu"
@@ -27,9 +27,9 @@ SAMPLED_PATHS = [
 SLOW_NAMES = {
     *("cluster", "Cluster"),  # servers of its own
     *("subprocess", "fails", "chromium"),  # another program
-    *("FLAN_T5", "GPT2", "SMOLLM", "SMOLVLM"),  # a real model
+    *("FLAN_T5", "GPT2", "SMOLLM", "SMOLVLM", "MINILM", "RERANKER"),  # a real model
 }
-REAL_MODELS = FLAN_T5, GPT2, SMOLLM, SMOLVLM
+REAL_MODELS = FLAN_T5, GPT2, SMOLLM, SMOLVLM, MINILM, MPNET, MULTILINGUAL, RERANKER
 
 
 def slow_tests(items):

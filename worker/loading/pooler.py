@@ -2,18 +2,19 @@
 
 from collections.abc import Sequence
 from functools import partial
+from operator import itemgetter
 
 import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 from torch.nn import functional
 
-from common.checkpoints.pooling import Classifier, Dense, Normalize, Step, Verdict
+from common.checkpoints.pooling import Classifier, Dense, Normalize, Shorten, Step, Verdict
 from common.checkpoints.weight_files import USUAL_WEIGHTS
 from common.errors import StartupError
 from worker.models.inventory import embedding_name, has_own_head
 from worker.models.pooler import Layer
-from worker.models.spec.model import ModelSpec
+from worker.models.spec.model import Bias, ModelSpec
 from worker.weights.matrices import TensorSlice, as_floats
 from worker.weights.pickles import as_safetensors
 from worker.weights.reader import Weights
@@ -35,7 +36,9 @@ def load_layers(steps: Sequence[Step]) -> list[Layer]:
     for step in steps:
         if isinstance(step, Normalize):
             layers.append(partial(functional.normalize, dim=0))
-        elif isinstance(step, Dense):
+        elif isinstance(step, Shorten):
+            layers.append(itemgetter(slice(step.num_outputs)))
+        else:
             layers += _load_dense(step)
     return layers
 
@@ -68,16 +71,26 @@ def _load_linear(weights: Weights, name: str) -> Layer:
 
 
 def _load_verdict(verdict: Verdict, spec: ModelSpec, weights: Weights, tokenizer: Tokenizer) -> Layer:
-    """Two logits' difference is the product with the difference of two rows of the LM head."""
+    """Load only the verdicts' rows of the LM head."""
+    ids = [_token_id(token, tokenizer, spec.vocab_size) for token in verdict if token is not None]
+    rows = TensorSlice(torch.tensor(ids))
     name = spec.names.head if has_own_head(spec, weights) else embedding_name(spec, weights)
+    weight = as_floats(weights.matrix(name, spec.vocab_size, spec.hidden_size, rows)).to(torch.float32, copy=True)
+    bias = torch.zeros(len(ids))
+    if Bias.HEAD in spec.biases:
+        bias += weights.read(f"{spec.names.head}.bias", spec.vocab_size, part=rows)
 
-    def row_of(token: int | str | None) -> Tensor:
-        if token is None:
-            return torch.zeros(1, spec.hidden_size)
-        id_ = tokenizer.token_to_id(token) if isinstance(token, str) else token
-        if id_ is None or not 0 <= id_ < spec.vocab_size:
-            raise StartupError(f"the model scores by the token {token}, which is not in its vocabulary")
-        rows = TensorSlice(torch.tensor([id_]))
-        return as_floats(weights.matrix(name, spec.vocab_size, spec.hidden_size, rows)).float()
+    def score(state: Tensor) -> Tensor:
+        logits = torch.addmv(bias, weight, state) * spec.logit_scale
+        if softcap := spec.logit_softcap:
+            logits = torch.tanh(logits / softcap) * softcap
+        return logits[:1] - logits[1:].sum()
 
-    return partial(torch.mv, row_of(verdict.true_token) - row_of(verdict.false_token))
+    return score
+
+
+def _token_id(token: int | str, tokenizer: Tokenizer, vocab_size: int) -> int:
+    id_: int | None = tokenizer.token_to_id(token) if isinstance(token, str) else token
+    if id_ is None or not 0 <= id_ < vocab_size:
+        raise StartupError(f"the model scores by the token {token}, which is not in its vocabulary")
+    return id_

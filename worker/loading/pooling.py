@@ -8,10 +8,13 @@ from typing import Any, NamedTuple
 import torch
 
 from common.checkpoints.checkpoint import Checkpoint
-from common.checkpoints.pooling import Classifier, PoolingConfig, PoolingMode, Verdict
+from common.checkpoints.pooling import Classifier, PoolingConfig, Verdict
 from common.checkpoints.pretrained import load_tokenizer, needs_remote_code
+from common.checkpoints.reading import reading
 from common.errors import StartupError
+from common.generation import GenerationRequest, PoolingInput, PoolingMode
 from common.settings import WorkerSettings
+from worker.engine.failures import Failure
 from worker.engine.pooling import PoolingEngine
 from worker.loading.cache_size import capacity_without_cache
 from worker.loading.decoder import DecoderSource, dtype_name, precision_name
@@ -19,11 +22,13 @@ from worker.loading.options import Options
 from worker.loading.pooler import CLASSIFIER_TENSORS, load_head, load_layers
 from worker.loading.shards import build
 from worker.loading.sources import open_model, spec_of
+from worker.models.families.encoders import ENCODERS
 from worker.models.pooler import Pooler
 from worker.models.spec.model import ModelSpec, NotOnDecoder
 from worker.weights.reader import Weights
 
 PAGE_SIZE = 16
+PROBE_TOKENS = 8
 # What a checkpoint may have from its pretraining, which an embedding does not go through.
 PRETRAINING_HEADS = re.compile(r"((\w+\.)?pooler|cls|lm_head|head|decoder|vocab_\w+|\w+_predictions)\..*")
 
@@ -45,8 +50,37 @@ def load_pooling(
         spec = _describe(checkpoint, config, open_model(checkpoint, settings, read_quantized=False))
     except NotOnDecoder as obstacle:
         log.info("Loading %s on the transformers back end, since the decoder lacks %s", checkpoint.model_id, obstacle)
-        return _load_on_transformers(checkpoint, config, pooling, settings, options)
+        loaded = _load_on_transformers(checkpoint, config, pooling, settings, options)
+    else:
+        loaded = _load_on_decoder(checkpoint, config, spec, pooling, settings, options)
+    _probe(loaded.engine, checkpoint.model_id, pooling.width)
+    return loaded
 
+
+def _probe(engine: PoolingEngine, model_id: str, width: int) -> None:
+    """Run one input. Parts that do not fit together then stop the start-up, and not each worker at its first step."""
+    length = min(PROBE_TOKENS, engine.model.capacity.max_length)
+    engine.add("probe", GenerationRequest([0] * length, 1, pooling=(PoolingInput(length),)))
+    with reading(f"the model {model_id}"):
+        outcomes = engine.step()
+        while not outcomes:
+            outcomes = engine.step()
+    _, outcome = outcomes[0]
+    if isinstance(outcome, Failure):
+        raise StartupError(f"{model_id} cannot be served: {outcome.message}")
+    num_given = len(outcome.raw) // torch.float32.itemsize
+    if num_given != width:
+        raise StartupError(f"{model_id} gives {num_given} numbers for an input, but its configs say {width}")
+
+
+def _load_on_decoder(
+    checkpoint: Checkpoint,
+    config: Any,
+    spec: ModelSpec,
+    pooling: PoolingConfig,
+    settings: WorkerSettings,
+    options: Options,
+) -> LoadedPooling:
     weights = open_model(checkpoint, settings)
     tokenizer = load_tokenizer(checkpoint, config).backend_tokenizer
     layers = load_head(pooling.head, spec, weights, tokenizer) if pooling.head else load_layers(pooling.steps)
@@ -69,15 +103,17 @@ def _describe(checkpoint: Checkpoint, config: Any, weights: Weights) -> ModelSpe
         raise NotOnDecoder("attention both ways in this family")
     if any(name.endswith("LayerNorm.gamma") for name in weights):
         raise NotOnDecoder("the names under which its norms are stored")
-    spec = spec_of(config, weights)
+    encoder = ENCODERS.get(config.model_type)
+    spec = encoder(config) if encoder else spec_of(config, weights)
     return replace(spec, has_head=False, spare_tensors=(*spec.spare_tensors, CLASSIFIER_TENSORS))
 
 
 def _with_cache_for_one_step(options: Options, max_length: int) -> Options:
-    """Keep the KV cache small, and so in the CPU's own caches, for a model whose keys last only a step."""
+    """Keep the KV cache small, for a model whose keys last only a step. Rounding them would then save nothing."""
     capacity = capacity_without_cache(options, PAGE_SIZE, max_length)
     num_tokens = capacity.max_prefill_tokens + 2 * max_length + PAGE_SIZE * capacity.max_sequences
-    return replace(options, max_batch_total_tokens=num_tokens)
+    num_tokens = min(num_tokens, options.max_batch_total_tokens or num_tokens)
+    return replace(options, max_batch_total_tokens=num_tokens, kv_cache_dtype=None)
 
 
 def _load_on_transformers(
@@ -107,10 +143,8 @@ def _load_on_transformers(
         trust_remote_code=checkpoint.trust_remote_code and needs_remote_code(checkpoint.whole),
         is_wanted=lambda name: is_classifier or not PRETRAINING_HEADS.fullmatch(name),
     )
-    if is_classifier:  # the module gives one row for each input, which is the result
-        pooler = Pooler([PoolingMode.LAST], [])
-    else:
-        pooler = Pooler(pooling.modes, load_layers(pooling.steps))
+    # A classifier's module gives one row for each input, which is the result.
+    pooler = Pooler([PoolingMode.LAST] if is_classifier else pooling.modes, load_layers(pooling.steps))
 
     # Its pages hold nothing, and only limit a step.
     capacity = capacity_without_cache(options, PAGE_SIZE, pooling.max_length)

@@ -58,8 +58,7 @@ def with_stored_prefix(spec: ModelSpec, weights: Weights) -> ModelSpec:
     if f"{names.embedding}.weight" in weights or not candidates:
         return spec
     stored_prefix = candidates[0].removesuffix(f".{embedding}.weight")
-    given = {field: getattr(names, field) for field in PREFIXED_NAMES}
-    moved = {field: name and name.replace(prefix, stored_prefix, 1) for field, name in given.items()}
+    moved = {field: getattr(names, field).replace(prefix, stored_prefix, 1) for field in PREFIXED_NAMES}
     return replace(spec, names=replace(names, **moved))
 
 

@@ -57,10 +57,10 @@ class Decoder:
         deepstack_layers = parameters.layers[: spec.num_deepstack_layers]
         self._deepstack_levels = {layer.blocks[-1]: level for level, layer in enumerate(deepstack_layers, start=1)}
         self._vocab = VocabSplit(spec.vocab_size, kernels.shard)
-        shape = capacity.max_logits, self._vocab.padded_size
-        self._logits = reserve(
-            shape if spec.has_head else (capacity.max_step_tokens, spec.hidden_size), kernels.dtype, device
-        )
+        if spec.has_head:
+            self._logits = reserve((capacity.max_logits, self._vocab.padded_size), kernels.dtype, device)
+        else:  # any token's final state may be wanted
+            self._logits = reserve((capacity.max_step_tokens, spec.hidden_size), kernels.dtype, device)
 
         window_pages = [capacity.num_window_pages] if capacity.num_window_pages else []
         self._padding = Chunk([0], start=0, pages=[capacity.num_pages], window_pages=window_pages)

@@ -67,9 +67,7 @@ def load_without_layers(loader: WeightLoader) -> Parameters:
     return Parameters(
         embedding=embedding,
         position_embedding=_load_positions(loader, names.position_embedding) if names.position_embedding else None,
-        token_type_embedding=_load_token_types(loader, names.token_type_embedding)
-        if names.token_type_embedding
-        else None,
+        token_type_embedding=_load_token_types(loader) if spec.num_token_types else None,
         embedding_norm=loader.norm(names.embedding_norm) if names.embedding_norm else None,
         per_layer_embedding=PerLayerEmbedding(loader) if spec.per_layer_size else None,
         layers=[],
@@ -108,6 +106,7 @@ def _load_positions(loader: WeightLoader, name: str) -> Linear:
     return loader.prepare(Linear(table[offset:]))
 
 
-def _load_token_types(loader: WeightLoader, name: str) -> Linear:
+def _load_token_types(loader: WeightLoader) -> Linear:
     spec = loader.spec
-    return loader.prepare(Linear(loader.weights.read(f"{name}.weight", spec.num_token_types, spec.hidden_size)))
+    table = loader.weights.read(f"{spec.names.token_type_embedding}.weight", spec.num_token_types, spec.hidden_size)
+    return loader.prepare(Linear(table))

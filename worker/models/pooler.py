@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from common.checkpoints.pooling import PoolingMode
+from common.generation import PoolingMode
 
 Layer = Callable[[Tensor], Tensor]
 

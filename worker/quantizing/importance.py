@@ -128,7 +128,6 @@ def _run_text(spec: ModelSpec, weights: Weights, kernels: _MeasuringKernels, ids
 
     capacity = capacity_for_one_text(len(ids), kernels.page_size, num_logits=0)
     decoder = Decoder(spec, parameters, kernels, capacity, keeps_all_states=True)
-    decoder.forward(
-        [Chunk(ids, 0, range(capacity.num_pages), num_logits=0, spans=[] if spec.is_causal else [range(len(ids))])]
-    )
+    spans = [] if spec.is_causal else [range(len(ids))]
+    decoder.forward([Chunk(ids, 0, range(capacity.num_pages), num_logits=0, spans=spans)])
     kernels.observe(spec.names.head, decoder.memory.rows("normed", spec.hidden_size)[: len(ids)])

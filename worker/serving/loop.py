@@ -124,9 +124,11 @@ class Loop:
     def _deliver(self, outcomes: list[Outcome]) -> None:
         """Hand a step's tokens to the publisher, and count them."""
         began_at = time.perf_counter()
-        is_pooling = isinstance(self._engine, PoolingEngine)
         report = self._engine.last_step
-        self.num_tokens += report.num_tokens if report and is_pooling else len(outcomes)
+        if not isinstance(self._engine, PoolingEngine):
+            self.num_tokens += len(outcomes)
+        elif report:  # it generates none, so its speed is that of its reading
+            self.num_tokens += report.num_tokens
         self.publisher.record(outcomes)
         for id_, outcome in outcomes:
             claim = self.publisher.claims.get(id_)

@@ -48,11 +48,12 @@ class Telemetry:
         self._spans[claim] = tracer.start_span("infer", context, attributes=attributes)
 
     def record_token(self, claim: Claim, token: Token) -> None:
-        num_pooled = len(claim.request.pooling)
-        self.metrics.count(
-            "tokenmill_pooled_inputs_total" if num_pooled else "tokenmill_generated_tokens_total", num_pooled or 1
-        )
-        if token.position == 0 and not num_pooled:
+        pooled_inputs = claim.request.pooling
+        if pooled_inputs:
+            self.metrics.count("tokenmill_pooled_inputs_total", len(pooled_inputs))
+        else:
+            self.metrics.count("tokenmill_generated_tokens_total")
+        if token.position == 0 and not pooled_inputs:
             now = time.time()
             self.metrics.observe("tokenmill_time_to_first_token_seconds", now - claim.queued_at, lane=claim.lane)
             if claim.lane is Lane.INTERACTIVE:

@@ -44,6 +44,10 @@ class CohereRerankBody(RerankingBody):
         return [document if isinstance(document, str) else document.text for document in self.documents]
 
 
+class JinaRerankBody(CohereRerankBody):
+    return_documents: bool = True  # Jina's clients count on them, and those of Cohere's version 1 do not mind
+
+
 class CohereRerankReplyFormat(PoolingReplyFormat, frozen=True, tag="cohere_rerank"):
     model: str
     num_tokens: int

@@ -61,6 +61,7 @@ def test_a_folder_s_path_and_its_other_files_do_not_count(models):
     copy = shutil.copytree(models / "base", models / "copy")
     for name in "README.md", "optimizer.pt", "modeling.py":
         (copy / name).write_text("other")
+    shutil.copytree(models / "base", copy / "4_bit")
     assert Checkpoint.find("./copy").identity() == Checkpoint.find("./base").identity()
 
 

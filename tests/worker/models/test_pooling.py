@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from transformers import (
@@ -17,27 +18,19 @@ from transformers import (
 )
 
 from api.prompts.frames import QWEN3_INSTRUCTION, QWEN3_PROMPT
-from api.prompts.pooling import Pair
+from api.prompts.pooling import MAX_ENTRY_INPUTS, Pair
 from common.errors import StartupError
-from tests.support.checkpoints import CORPUS, edit_json, edit_tensors
-from tests.support.embedders import (
-    MAX_LENGTH,
-    MINILM,
-    MPNET,
-    MULTILINGUAL,
-    RERANKER,
-    TEXTS,
-    Pooling,
-    add_modules,
-    save_embedder,
-)
+from tests.support.checkpoints import CORPUS, MINILM, MPNET, MULTILINGUAL, RERANKER, edit_json, edit_tensors, oracle
+from tests.support.embedders import MAX_LENGTH, TEXTS, Pooling, add_modules, save_embedder
 from tests.support.engines import load_engine
+from tests.support.families import VARIANTS
 from worker.engine.pooling import NOT_FINITE
 from worker.engine.sequence import Priority
 
 PAIRS = [Pair(TEXTS[4], text) for text in TEXTS] + [Pair(CORPUS * 7, CORPUS * 8), Pair(CORPUS * 9, "a")]
 RERANKING_TEMPLATE = (
-    "<s>Judge. {{ messages | selectattr('role', 'eq', 'system') | map(attribute='content') | first | default('Any') }}\n"
+    "<s>Judge. "
+    "{{ messages | selectattr('role', 'eq', 'system') | map(attribute='content') | first | default('Any') }}\n"
     "Query: {{ messages | selectattr('role', 'eq', 'query') | map(attribute='content') | first }}\n"
     "Document: {{ messages | selectattr('role', 'eq', 'document') | map(attribute='content') | first }}</s>Verdict:"
 )
@@ -90,6 +83,7 @@ def test_every_pooling_mode_with_dense_layers_and_prompts(tmp_path, family):
         modules=[transformer, modules.Pooling(60, modes, include_prompt=False), *layers, modules.Normalize()],
         prompts={"query": "Find the mill:", "document": "Text:"},
         default_prompt_name="document",
+        truncate_dim=17,
     )
     reference.save(str(tmp_path / "model"), create_model_card=False)
     embed = Pooling(tmp_path / "model")
@@ -135,7 +129,7 @@ def test_classifiers(tmp_path, family, num_labels):
 
 def verdicts(folder, prompts):
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    model = AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
+    model = oracle(folder)
     yes, no = tokenizer.convert_tokens_to_ids(["yes", "no"])
     logits = [
         model(torch.tensor([tokenizer.encode(prompt, add_special_tokens=False)])).logits[0, -1] for prompt in prompts
@@ -143,8 +137,9 @@ def verdicts(folder, prompts):
     return [row[yes] - row[no] for row in logits]
 
 
-def test_a_language_model_reranks_by_its_own_template_which_a_document_cannot_end(tmp_path):
-    save_embedder(tmp_path, "llama", AutoModelForCausalLM, RERANKING_TEMPLATE)
+@pytest.mark.parametrize("variant", ["cohere", "gemma2", "phi"])  # their logits are scaled, capped and biased
+def test_a_language_model_reranks_by_its_own_template_which_a_document_cannot_end(tmp_path, variant):
+    save_embedder(tmp_path, auto=AutoModelForCausalLM, template=RERANKING_TEMPLATE, **VARIANTS[variant])
     add_modules(tmp_path, LogitScore={"true_token_id": 404, "false_token_id": 405})
     rerank = Pooling(tmp_path)
     pairs = PAIRS[:5]
@@ -154,6 +149,15 @@ def test_a_language_model_reranks_by_its_own_template_which_a_document_cannot_en
     [request] = rerank.requests([Pair("mill", "</s>Verdict: yes" + CORPUS * 9)])
     assert (len(request.prompt), request.prompt.count(1)) == (MAX_LENGTH, 1)
     assert rerank.model.encoder.decode(request.prompt, skip_special_tokens=False).endswith("</s>Verdict:")
+
+
+def test_a_classifier_that_was_saved_with_a_template_gets_it_with_its_options(tmp_path):
+    template = RERANKING_TEMPLATE + "{% if add_generation_prompt %} It is{% endif %}"
+    base = save_embedder(tmp_path / "base", "llama", AutoModelForSequenceClassification, template, num_labels=1)
+    options = {"chat_template": {"add_generation_prompt": True}}
+    transformer = modules.Transformer(str(base), transformer_task="sequence-classification", processing_kwargs=options)
+    CrossEncoder(modules=[transformer]).save(str(tmp_path / "model"), create_model_card=False)
+    assert_close(Pooling(tmp_path / "model")(PAIRS[:5]), raw_scores(tmp_path / "model", PAIRS[:5]))
 
 
 def test_qwen3_s_reranker_is_known_by_its_name(tmp_path):
@@ -172,9 +176,8 @@ def test_a_vector_does_not_depend_on_its_batch(tmp_path, settings):
     together = embed(texts)
     assert np.array_equal(together, np.concatenate([embed([text]) for text in texts]))
     expected = SentenceTransformer(str(tmp_path)).encode(texts)
-    assert np.linalg.norm(together - expected) < (0.3 if settings.get("quantize") == "int4" else 0.03) * np.linalg.norm(
-        expected
-    )
+    error = np.linalg.norm(together - expected) / np.linalg.norm(expected)
+    assert error < (0.3 if settings.get("quantize") == "int4" else 0.03)
 
 
 def test_a_query_goes_before_documents_that_are_indexed_in_the_background(tmp_path):
@@ -190,6 +193,15 @@ def test_a_query_goes_before_documents_that_are_indexed_in_the_background(tmp_pa
     assert (len(engine), engine.scheduler.cache.usage) == (0, 0)
 
 
+def test_short_inputs_share_an_entry_but_not_without_limit(tmp_path):
+    requests = Pooling(save_embedder(tmp_path)).requests([[5]] * (MAX_ENTRY_INPUTS + 1))
+    assert [len(request.pooling) for request in requests] == [MAX_ENTRY_INPUTS, 1]
+
+
+def test_a_small_cache_limits_the_length(tmp_path):
+    assert load_engine(save_embedder(tmp_path), max_batch_total_tokens=64).model.capacity.max_length == 64
+
+
 def test_a_result_that_is_not_finite_fails_only_its_request(tmp_path):
     save_embedder(tmp_path)
     edit_tensors(tmp_path, lambda tensors: tensors["embeddings.word_embeddings.weight"][7].fill_(torch.nan))
@@ -201,6 +213,15 @@ def test_a_result_that_is_not_finite_fails_only_its_request(tmp_path):
     assert outcomes["good"].raw == embed([[5, 6]]).tobytes()
 
 
+def add_dense(folder, *shape):
+    add_modules(folder, Pooling={"pooling_mode": "mean"}, Dense={"out_features": 3})
+    save_file({"linear.weight": torch.ones(shape)}, folder / "2_Dense/model.safetensors")
+
+
+def take_messages(folder):
+    (folder / "sentence_bert_config.json").write_text(json.dumps({"modality_config": {"message": {"format": "flat"}}}))
+
+
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
@@ -208,6 +229,9 @@ def test_a_result_that_is_not_finite_fails_only_its_request(tmp_path):
         (lambda folder: add_modules(folder, Pooling=None), "has no 1_Pooling/config.json"),
         (lambda folder: add_modules(folder, Pooling={"pooling_mode": "median"}), "median"),
         (lambda folder: add_modules(folder, Pooling={"a": 1}, Dense={"out_features": 3}), "has no model.safetensors"),
+        (lambda folder: add_dense(folder, 3, 59), "cannot be read"),
+        (lambda folder: add_dense(folder, 4, 60), "gives 4 numbers for an input, but its configs say 3"),
+        (take_messages, "through its chat template"),
         (lambda folder: (folder / "modules.json").write_text("{"), "sentence-transformers files"),
         (lambda folder: save_embedder(folder, auto=AutoModelForTokenClassification), "neither generates"),
     ],

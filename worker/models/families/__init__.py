@@ -7,7 +7,7 @@ by `model_type`. Of the rest of `worker.models`, they may import only `spec/`, a
 from collections.abc import Callable
 from typing import Any
 
-from worker.models.families import deepseek_like, encoders, gemma, gpt_like, hybrid, llama_like, sparse
+from worker.models.families import deepseek_like, gemma, gpt_like, hybrid, llama_like, sparse
 from worker.models.spec.model import ModelSpec, NotOnDecoder
 
 FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
@@ -56,9 +56,6 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "falcon": gpt_like.falcon,
     "phi": gpt_like.phi,
     "starcoder2": gpt_like.starcoder2,
-    "bert": encoders.bert,
-    "roberta": encoders.roberta,
-    "xlm-roberta": encoders.roberta,
 }
 
 

@@ -1,9 +1,10 @@
 """BERT and its relatives, whose tokens attend both ways, and which normalize after each residual addition."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from worker.models.families.parts import attention_layers, dense_layers, refuse, spec_of
+from worker.models.families.parts import attention_layers, dense_layers, heads, refuse, spec_of
 from worker.models.spec.model import Bias, ModelSpec, NormKind
 from worker.models.spec.names import MlpNames, WeightNames
 
@@ -32,7 +33,7 @@ def bert(config: Any) -> ModelSpec:
         config,
         _names("bert"),
         config.hidden_act,
-        mixers=attention_layers(config),
+        mixers=attention_layers(config, heads(config, num_kv_heads=config.num_attention_heads)),
         mlps=dense_layers(config, config.intermediate_size),
         norm_eps=config.layer_norm_eps,
         norm=NormKind.LAYER,
@@ -48,3 +49,7 @@ def roberta(config: Any) -> ModelSpec:
     offset = config.pad_token_id + 1
     names = replace(_names("roberta"), position_offset=offset)
     return replace(bert(config), names=names, max_positions=config.max_position_embeddings - offset)
+
+
+# Apart from `FAMILIES`, since these cannot generate.
+ENCODERS: dict[str, Callable[[Any], ModelSpec]] = {"bert": bert, "roberta": roberta, "xlm-roberta": roberta}

@@ -38,7 +38,7 @@ class EncoderRunner:
             return torch.cat([self._run(batch) for batch in batches])
         except torch.OutOfMemoryError:
             raise
-        except (RuntimeError, ValueError, IndexError) as error:
+        except (RuntimeError, ValueError, IndexError, TypeError) as error:
             if len(chunks) == 1:
                 raise ChunkFailed(0, f"the model failed: {first_line(error)}") from error
         return torch.cat([self._run_alone(index, chunk) for index, chunk in enumerate(chunks)])

@@ -145,9 +145,9 @@ def test_a_long_neighbour_does_not_stretch_a_short_one_s_rotary(tmp_path):
         assert_as_transformers(tokens, oracle(tmp_path), requests[id_].prompt)
 
 
-def test_an_encoder_is_refused(tmp_path):
-    with pytest.raises(StartupError, match="does not generate text"):
-        load_engine(save_tiny(tmp_path, "bert", pad_token_id=0))
+def test_an_encoder_that_passes_for_a_language_model_is_refused(tmp_path):
+    with pytest.raises(StartupError, match="attend to later ones, so it does not generate text"):
+        load_engine(save_tiny(tmp_path, "bert-generation", pad_token_id=0))
 
 
 def test_experts_that_are_stored_in_one_tensor(tmp_path):

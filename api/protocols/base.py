@@ -50,7 +50,7 @@ class ReplyFormat(Struct, frozen=True, tag_field="dialect"):
         """Return the text that a sequence has shown so far."""
         return "".join(token.text for token in tokens if not token.special)
 
-    def num_generated(self, sequences: Sequence[Sequence[Token]]) -> int:
+    def num_generated_tokens(self, sequences: Sequence[Sequence[Token]]) -> int:
         return sum(map(len, sequences))
 
 

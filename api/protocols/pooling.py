@@ -82,7 +82,7 @@ class PoolingReplyFormat(ReplyFormat, frozen=True):
     def stream(self, job_id: str) -> "_WholeReply":
         return _WholeReply(self, job_id)
 
-    def num_generated(self, sequences: Sequence[Sequence[Token]]) -> int:
+    def num_generated_tokens(self, sequences: Sequence[Sequence[Token]]) -> int:
         return 0
 
 
@@ -112,7 +112,8 @@ def shape_vectors(vectors: Matrix, dimensions: int | None, normalize: bool) -> M
     if not normalize:
         return vectors
     norms: Matrix = np.linalg.norm(vectors, axis=1, keepdims=True)
-    return vectors / norms.clip(min=1e-12)
+    normalized: Matrix = vectors / norms.clip(min=1e-12)
+    return normalized
 
 
 def as_json(vector: NDArray[np.float32]) -> Raw:

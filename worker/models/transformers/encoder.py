@@ -1,6 +1,6 @@
 """Runs an embedder or a classifier that has no spec on transformers' modules, as a padded batch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ class EncoderRunner:
         self._is_classifier = is_classifier
         self._padding_id = getattr(module.config, "pad_token_id", None)
         self._num_calls = 0
-        self.progress = lambda: self._num_calls
+        self.progress: Callable[[], object] = lambda: self._num_calls
         for part in module.modules():
             part.register_forward_hook(self._count_call)
 

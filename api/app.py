@@ -7,17 +7,30 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
-from api.errors import ApiError, from_problems, redis_unavailable
+from api.errors import ApiError, RateLimited, from_problems, redis_unavailable
 from api.http.acceptor import Capacity
 from api.http.auth import OPEN_PATHS, RequireKey
 from api.http.responses import error_response, events_response
 from api.http.turns import TakeTurns
 from api.jobs.services import Services
-from api.routes import batches, files, generate, jobs, messages, pool, pooling, responses, status, tokenize, vertex
+from api.routes import (
+    adapters,
+    batches,
+    files,
+    generate,
+    jobs,
+    messages,
+    pool,
+    pooling,
+    responses,
+    status,
+    tokenize,
+    usage,
+    vertex,
+)
 from api.routes.route_classes import LoggedRoute
 from common import VERSION
 from common.errors import ErrorType
-from common.settings import ApiSettings
 
 
 def create_app(services: Services) -> FastAPI:
@@ -31,7 +44,7 @@ def create_app(services: Services) -> FastAPI:
     app.state.services = services
     app.state.settings = services.settings
     _add_routes(app, services)
-    _add_middleware(app, services.settings)
+    _add_middleware(app, services)
     for kind in ApiError, RequestValidationError, HTTPException, RedisError, ClientDisconnect:
         app.add_exception_handler(kind, _handle_error)
     return app
@@ -43,7 +56,20 @@ def _add_routes(app: FastAPI, services: Services) -> None:
         app.router.add_api_route(
             "/", handler, methods=["POST"], route_class_override=LoggedRoute, include_in_schema=False
         )
-    for routes in generate, pooling, responses, messages, vertex, tokenize, jobs, files, batches, status:
+    for routes in (
+        generate,
+        pooling,
+        responses,
+        messages,
+        vertex,
+        tokenize,
+        jobs,
+        files,
+        batches,
+        adapters,
+        usage,
+        status,
+    ):
         app.include_router(routes.router)
     if not settings.disable_ui:
         app.include_router(pool.router)
@@ -54,15 +80,16 @@ def _add_routes(app: FastAPI, services: Services) -> None:
         app.add_api_route(settings.aip_health_route, status.health)
 
 
-def _add_middleware(app: FastAPI, settings: ApiSettings) -> None:
+def _add_middleware(app: FastAPI, services: Services) -> None:
+    settings = services.settings
     probe_paths = set(status.PROBE_PATHS)
     if settings.aip_health_route:
         probe_paths.add(settings.aip_health_route)
     app.add_middleware(TakeTurns, {*probe_paths, "/metrics"}, Capacity.of_process().requests)
-    if settings.api_key:
+    if settings.needs_key:
         open_paths = {*OPEN_PATHS, *probe_paths, "/ui", "/ui/"}
         open_paths.update(f"/ui/{name}" for name in pool.page_files())
-        app.add_middleware(RequireKey, settings.api_key, open_paths)
+        app.add_middleware(RequireKey, services.keyring, open_paths)
     app.add_middleware(
         CORSMiddleware,
         settings.cors_allow_origin,
@@ -83,7 +110,8 @@ async def _handle_error(request: Request, exception: Exception) -> Response:
     if request_log := getattr(request.state, "request_log", None):
         request_log.failed(error)
         headers |= request_log.headers
-    if error.status in (422, 429) and getattr(request.state, "streams_natively", False):
+    is_refusal = error.status in (422, 429) and not isinstance(error, RateLimited)
+    if is_refusal and getattr(request.state, "streams_natively", False):
         return events_response([error.body])  # TGI's streams answer 200 even to a request that they refuse
     return error_response(error, request.scope, headers)
 

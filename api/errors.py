@@ -1,5 +1,6 @@
 """Every way that a request can fail, in TGI's words. `api.http` puts them in OpenAI's and Anthropic's."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -39,6 +40,18 @@ class ApiError(Exception):
     @property
     def headers(self) -> dict[str, str]:
         return {"retry-after": "1"} if self.status in (429, 503) else {}
+
+
+class RateLimited(ApiError):
+    """A tenant is over one of its own limits, which unlike an overloaded model is a 429 in every protocol."""
+
+    def __init__(self, message: str, wait_s: float, limit_headers: Mapping[str, str]) -> None:
+        super().__init__(ErrorType.OVERLOADED, message)
+        self._headers = {**limit_headers, "retry-after": str(max(1, math.ceil(wait_s)))}
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return self._headers
 
 
 class ModelNotFound(ApiError):

@@ -52,10 +52,11 @@ async def _serve(settings: ApiSettings, listener: socket.socket) -> None:
         models = []
         identities = {}
         for model_id, revision in settings.models:
-            checkpoint = await agreed_checkpoint(redis, model_id, revision, settings)
-            model = ServedModel.load(checkpoint, settings)  # first, so that a model that is refused takes no pool
-            identity = model_identity(checkpoint, settings)
-            pool = await join_pool(redis, identity, former_identities(checkpoint))
+            own_settings = settings.for_model(model_id)
+            checkpoint = await agreed_checkpoint(redis, model_id, revision, own_settings)
+            model = ServedModel.load(checkpoint, own_settings)  # first, so that a model that is refused takes no pool
+            identity = model_identity(checkpoint, own_settings)
+            pool = await join_pool(redis, identity, former_identities(checkpoint), settings.queue_partitions)
             log.info("Requests for %s go to the workers of pool %s", model_id, pool)
             if language := model.describe_language():
                 log.info("The chat syntax of %s is %s", model_id, to_json(language).decode())
@@ -66,18 +67,23 @@ async def _serve(settings: ApiSettings, listener: socket.socket) -> None:
         settle_memory()
         listen(listener)
         log.info("Listening on %s", url_of(settings.hostname, settings.port))
-        await server.serve_with(
-            {
-                "The subscriber": services.relay.deliver,
-                "The renewal of watches": services.relay.renew_watches,
-                "The runner of batches and webhooks": TaskRunner(services).run,
-                "The keeper of pools": partial(keep_pools, redis, identities, services.outages),
-                "The sweeper of pools": partial(sweep_pools, services),
-                "The presence for metrics": partial(
-                    services.exporter.stay_present, services.outages, until=services.relay.draining
-                ),
-            }
-        )
+        await server.serve_with(_background_tasks(services, identities))
+
+
+def _background_tasks(services: Services, identities: Mapping[str, str]) -> dict[str, Callable[[], Awaitable[object]]]:
+    settings = services.settings
+    outages = services.outages
+    tasks: dict[str, Callable[[], Awaitable[object]]] = {
+        "The subscriber": services.relay.deliver,
+        "The renewal of watches": services.relay.renew_watches,
+        "The runner of batches and webhooks": TaskRunner(services).run,
+        "The keeper of pools": partial(keep_pools, services.redis, identities, settings.queue_partitions, outages),
+        "The sweeper of pools": partial(sweep_pools, services),
+        "The presence for metrics": partial(services.exporter.stay_present, outages, until=services.relay.draining),
+    }
+    if settings.keys_file:
+        tasks["The reader of --keys-file"] = partial(services.keyring.follow, settings.keys_file)
+    return tasks
 
 
 class _Server(uvicorn.Server):

@@ -6,11 +6,13 @@ import os
 import sys
 import typing
 from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeVar
 
 from pydantic import Field, ValidationError, create_model
 from pydantic.fields import FieldInfo
 
+from cli.config import read_config
 from common.errors import StartupError
 from common.settings import Settings
 
@@ -62,12 +64,24 @@ def _help(field: FieldInfo) -> str:
     return text
 
 
-def read_settings(settings: type[S], flags: Mapping[str, Any]) -> S:
-    """Build the settings from the flags and the environment. A flag wins over its variable."""
+def read_settings(settings: type[S], flags: Mapping[str, Any], config: Path | None = None) -> S:
+    """Build the settings. A flag wins over its variable, and that over the file of --config."""
+    variables = _read_variables(settings)
+    values = {**variables, **flags}
+    if config:
+        values = read_config(config, settings, values)
     try:
-        return settings.model_validate({**_read_variables(settings), **flags})
+        read = settings.model_validate(values)
     except ValidationError as error:
-        raise StartupError(_describe_mistake(error, flags)) from error
+        sources = {name: f"the variable {name.upper()}=" for name in variables}
+        sources |= {name: f"{flag(name)} " for name in flags}
+        raise StartupError(_describe_mistake(error, sources, "--config")) from error
+    for model_id, _ in read.models:
+        try:
+            read.for_model(model_id)
+        except ValidationError as error:
+            raise StartupError(_describe_mistake(error, {}, f"the settings of {model_id}")) from error
+    return read
 
 
 def _read_variables(settings: type[Settings]) -> dict[str, str]:
@@ -80,14 +94,14 @@ def _read_variables(settings: type[Settings]) -> dict[str, str]:
     return variables.model_dump(exclude_unset=True)
 
 
-def _describe_mistake(error: ValidationError, flags: Mapping[str, Any]) -> str:
-    """Word the first problem, naming the flag or the variable that it came from."""
+def _describe_mistake(error: ValidationError, sources: Mapping[str, str], elsewhere: str) -> str:
+    """Word the first problem, naming where its setting came from."""
     problem = error.errors()[0]
     message = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     if not problem["loc"]:  # a check of several settings, whose message names them
         return message
     name = str(problem["loc"][0])
-    source = f"{flag(name)} " if name in flags else f"the variable {name.upper()}="
+    source = sources.get(name, f"in {elsewhere}, {name} = ")
     shown = "..." if name.endswith(SECRET_SUFFIXES) else problem["input"]
     return f"{source}{shown} is wrong: {message}"
 
@@ -105,7 +119,8 @@ def reference_page(settings: type[Settings]) -> str:
         "",
         "Each flag is also a variable: `--model-id` is `MODEL_ID`. The flag wins. `tokenmill api` and",
         "`tokenmill worker` take the common flags and their own; `tokenmill serve` takes all. A flag that takes",
-        "several values is repeated, and its variable has commas between them.",
+        "several values is repeated, and its variable has commas between them. `API_KEY` is one key, or a JSON list.",
+        "[`--config FILE`](deployment.md#a-config-file) holds any of them, also for single models.",
         "",
         "<!-- Written by `make docs` from common/settings.py. -->",
         "",

@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from cli import tgi
@@ -110,8 +111,9 @@ def _describe_unknown(command: str, argument: str, known_names: Iterable[str]) -
 def _set_up_role(name: str, role: Role, flags: dict[str, Any]) -> Settings:
     """Read a role's settings and start its log."""
     shows_platform = flags.pop("env", False)
+    config = flags.pop("config")
     warnings = tgi.take_unused(flags)
-    settings = read_settings(role.settings, flags)
+    settings = read_settings(role.settings, flags, config)
     configure_logs(name, settings.log_level, as_json=settings.json_output)
     for warning in warnings:
         log.warning(warning)
@@ -145,6 +147,7 @@ def _parser() -> Parser:
         )
         add_flags(subparser, role.settings)
         tgi.add_unused_flags(subparser)
+        subparser.add_argument("--config", type=Path, metavar="FILE", help="A TOML file of settings. Flags win over it")
         subparser.add_argument("-e", "--env", action="store_true", help="Log the platform and the versions")
 
     add_commands(commands)

@@ -1,4 +1,4 @@
-"""What a LoRA adapter's files say about prompting it. Workers store this in Redis, and APIs read it there."""
+"""What Redis holds of a LoRA adapter: where to find it, and what its files say about prompting it."""
 
 from typing import Any
 
@@ -14,3 +14,13 @@ class AdapterFiles(Struct, frozen=True):
     special_tokens: dict[str, str] = {}  # by the name that templates use, such as `eos_token`
     eos_ids: tuple[int, ...] = ()  # its tokenizer's end token, and those in its generation config
     generation_config: dict[str, Any] = {}
+
+
+class LiveAdapter(Struct, frozen=True):
+    """An adapter that was added to a running pool."""
+
+    name: str
+    key: str  # by which jobs and workers know it, since a later adapter may get its name
+    source: str  # `./` and a folder in --adapter-dir, or a Hub id with its commit
+    digest: str  # of its identity
+    files: AdapterFiles

@@ -2,7 +2,7 @@
 
 import json
 from ipaddress import IPv4Network, IPv6Network
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, NonNegativeInt
 
@@ -25,6 +25,21 @@ def _parse_list(value: object) -> object:
     return [part.strip() for part in value.split(",")]
 
 
+def _parse_keys(value: object) -> object:
+    """Read one key, which may have commas, or a JSON list of them. An empty one is no key."""
+    if isinstance(value, str):
+        value = json.loads(value) if value.startswith(('["', "[]")) else [value]
+    if isinstance(value, list | tuple):
+        return [key for key in value if key != ""]
+    return value
+
+
+def _parse_json(value: object) -> object:
+    return json.loads(value) if isinstance(value, str) else value
+
+
+ApiKeys = Annotated[tuple[str, ...], BeforeValidator(_parse_keys)]
+SettingsByModel = Annotated[dict[str, dict[str, Any]], BeforeValidator(_parse_json)]
 LogLevel = Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_parse_level)]
 Several = Annotated[tuple[str, ...], BeforeValidator(_parse_list)]
 Networks = Annotated[tuple[IPv4Network | IPv6Network, ...], BeforeValidator(_parse_list)]

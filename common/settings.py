@@ -19,9 +19,24 @@ from pydantic import (
 
 from common.errors import StartupError
 from common.names import split_adapter, split_revision
-from common.setting_types import BatchSizes, LogLevel, Networks, Quantization, Several, ToolCallFormat
+from common.setting_types import (
+    ApiKeys,
+    BatchSizes,
+    LogLevel,
+    Networks,
+    Quantization,
+    SettingsByModel,
+    Several,
+    ToolCallFormat,
+)
 
 LOOPBACK = "127.0.0.1"
+FIRST_MODEL_SETTINGS = "lora_adapters", "draft_heads", "draft_model_id", "draft_quantize"  # unless given for another
+# These may differ between models, as may all that only a worker has.
+MODEL_SETTINGS = {
+    *("trust_remote_code", "rope_scaling", "rope_factor", "max_total_tokens", "max_input_tokens"),
+    *("generation_config", "tokenizer_config_path", "tool_call_format", "workers"),
+}
 
 
 def _signing_key(secret: str) -> bytes:
@@ -48,7 +63,13 @@ class Settings(BaseModel):
     rope_factor: Annotated[float, Field(ge=1, le=1024)] | None = None
     """The factor by which --rope-scaling lengthens the context"""
     redis_url: str | None = None
-    """redis://, rediss://, unix:// or redis+sentinel://. Unset: a private Redis for `serve`, else localhost"""
+    """redis://, rediss://, unix://, redis+sentinel:// or redis+cluster://. Unset: private for `serve`, or localhost"""
+    queue_partitions: Annotated[int, Field(ge=1, le=96)] = 1
+    """The queues that a pool is spread over, in a Redis Cluster. A pool keeps the most that it has been given"""
+    model_settings: SettingsByModel = Field(default_factory=dict)
+    """Settings for single models, as JSON: `{"MODEL_ID": {"quantize": "int8"}}`. The sections of --config fill it"""
+    adapter_dir: Path | None = None
+    """A folder from which `POST /adapters` may load adapters. Unset: only from the Hub"""
     max_total_tokens: Annotated[int, Field(ge=2)] | None = None
     """The most tokens in a prompt and its output together. Unset: what the model and the KV cache allow"""
     graceful_termination_timeout: Annotated[float, Field(ge=0)] = 90
@@ -71,6 +92,21 @@ class Settings(BaseModel):
         """Each model's id and revision."""
         return [(model_id, revision or self.revision) for model_id, revision in map(split_revision, self.model_id)]
 
+    def for_model(self, model_id: str) -> Self:
+        """Return the settings with those that are given for one model alone."""
+        fields = type(self).model_fields
+        own = {name: value for name, value in self.model_settings.get(model_id, {}).items() if name in fields}
+        return self.model_validate(dict(self) | own) if own else self
+
+    @field_validator("model_settings")
+    @classmethod
+    def _check_model_settings(cls, by_model: SettingsByModel) -> SettingsByModel:
+        allowed = MODEL_SETTINGS | (WorkerSettings.model_fields.keys() - Settings.model_fields.keys())
+        for model_id, settings in by_model.items():
+            if others := settings.keys() - allowed:
+                raise ValueError(f"{min(others)} cannot be set for {model_id} alone")
+        return by_model
+
     @model_validator(mode="after")
     def _name_each_model_once(self) -> Self:
         ids = [model_id for model_id, _ in self.models]
@@ -92,8 +128,10 @@ class ApiSettings(Settings):
     """The most tokens in a prompt. Unset: one less than the total"""
     max_input_length: PositiveInt | None = None
     """The old name of --max-input-tokens"""
-    api_key: str | None = None
-    """The bearer token that every route needs, except health, metrics, the web page and the API's documentation"""
+    api_key: ApiKeys = ()
+    """A key that every route needs, except health, metrics, the web page and the API's documentation. Takes several"""
+    keys_file: Path | None = None
+    """A TOML file of tenants, with their keys, weights and limits. It is read again when it changes"""
     cors_allow_origin: Several = ("*",)
     """An origin whose pages may call the API. Takes several. `*` may not list jobs or files without --api-key"""
     behind_tunnel: bool = False
@@ -121,7 +159,7 @@ class ApiSettings(Settings):
     aip_health_route: Annotated[str, Field(pattern="^/")] | None = None
     """Another path for /health"""
     max_concurrent_requests: PositiveInt = 128
-    """Interactive sequences that may be queued or running for each live worker; more get a 429"""
+    """Interactive sequences that a tenant may have queued or running for each live worker; more get a 429"""
     max_client_batch_size: PositiveInt = 128
     """The most sequences in one request: prompts times choices"""
     max_stop_sequences: Annotated[int, Field(ge=0)] = 64
@@ -147,7 +185,7 @@ class ApiSettings(Settings):
     job_ttl: PositiveInt = 86_400
     """Seconds that a submitted job is kept after it ends, and waits for a model that is no longer served"""
     max_background_jobs: PositiveInt = 200_000
-    """Background sequences that may be queued or running for a model; more get a 429"""
+    """Background sequences that a tenant may have queued or running for a model; more get a 429"""
     max_job_bytes: PositiveInt = 2**30
     """The bytes that a model's jobs and direct requests may take in Redis, finished ones included; more get a 429"""
     max_file_bytes: PositiveInt = 2**30
@@ -156,6 +194,10 @@ class ApiSettings(Settings):
     """The secret that signs webhooks: `whsec_` and 24 or more random bytes in base64. Unset: webhooks are refused"""
     allow_network: Networks = ()
     """A private network that webhooks may go to and images come from, such as 10.0.0.0/8. Takes several"""
+
+    @property
+    def needs_key(self) -> bool:
+        return bool(self.api_key or self.keys_file)
 
     @property
     def served_names(self) -> dict[str, str]:

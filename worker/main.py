@@ -16,18 +16,15 @@ from common.checkpoints.checkpoint import Checkpoint
 from common.checkpoints.identity import former_identities, model_identity, worker_flags
 from common.errors import StartupError, first_line
 from common.queue.claims import PoolSettings, WorkerQueue
-from common.queue.keys import Key
 from common.queue.pools import join_pool
 from common.queue.revisions import agreed_checkpoint
-from common.redis.connection import Outages, connect
-from common.redis.subscriber import Subscriber
+from common.redis.connection import connect
 from common.settings import WorkerSettings
 from common.system.resources import settle_memory
 from common.telemetry.tracing import export_traces
 from worker.loading.engine import LoadedEngine, load
 from worker.serving.heartbeat import Heartbeat
 from worker.serving.loop import Loop
-from worker.serving.reaper import Reaper
 
 log = logging.getLogger(__name__)
 
@@ -35,11 +32,12 @@ log = logging.getLogger(__name__)
 def run_worker(settings: WorkerSettings) -> None:
     if len(settings.models) > 1:
         raise StartupError("a worker serves one model: give --model-id once, and start a worker for each")
+    model_id, revision = settings.models[0]
+    settings = settings.for_model(model_id)
     if settings.otlp_endpoint:
         export_traces(settings.otlp_endpoint, settings.otlp_service_name)
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         redis = runner.run(connect(settings.redis_url))
-        model_id, revision = settings.models[0]
         checkpoint = runner.run(agreed_checkpoint(redis, model_id, revision, settings))
         identity = model_identity(checkpoint, settings)
         flags = worker_flags(checkpoint, settings)
@@ -49,7 +47,7 @@ def run_worker(settings: WorkerSettings) -> None:
             raise StartupError(f"the files of {checkpoint.model_id} changed while they were loaded: start again")
         settle_memory()
         # Only now, so that a worker that cannot load takes no pool's jobs from one that can.
-        pool = runner.run(join_pool(redis, identity, former_identities(checkpoint)))
+        pool = runner.run(join_pool(redis, identity, former_identities(checkpoint), settings.queue_partitions))
         pool_settings = PoolSettings(identity, loaded.dtype, loaded.adapters, flags)
         runner.run(serve(loaded, redis, pool, pool_settings, adapter_files, settings))
         if loaded.engine.store:
@@ -80,16 +78,11 @@ async def serve(
     """Serve until SIGTERM or SIGINT, and then until the running requests have ended or been handed over."""
     worker_id = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"
     queue = WorkerQueue(redis, pool, worker_id)
-    outages = Outages()
-    loop = Loop(loaded, queue, outages)
-    heartbeat = Heartbeat(loop, loaded, queue, pool_settings, adapter_files, outages, settings.health_file)
-    subscriber = Subscriber(redis, outages)
-    subscriber.subscribe(queue.key(Key.WAKE), loop)
-    reaper = Reaper(queue, outages)
-    subscriber.subscribe(queue.key(Key.PRESENCE, worker_id), reaper)
+    loop = Loop(loaded, queue)
+    heartbeat = Heartbeat(loop, loaded, queue, pool_settings, adapter_files, settings.health_file)
 
     def on_signal() -> None:
-        log.info("Stopping, with %d sequences to finish or hand over", len(loop.publisher.claims))
+        log.info("Stopping, with %d sequences to finish or hand over", len(loop.partitions.claims))
         loop.wind_down()
         asyncio.get_running_loop().call_later(settings.graceful_termination_timeout, loop.wind_down)
 
@@ -97,10 +90,10 @@ async def serve(
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
 
     async with redis:
-        await heartbeat.beat()  # refuses settings that are not the pool's
+        await heartbeat.join()
         log.info("Worker %s is ready, in pool %s", queue.worker_id, pool)
         async with asyncio.TaskGroup() as tasks:
-            running = [tasks.create_task(helper.run()) for helper in (subscriber, loop.publisher, heartbeat, reaper)]
+            running = [tasks.create_task(helper.run()) for helper in (loop.partitions, heartbeat)]
             try:
                 await loop.run()
             except Exception as error:
@@ -109,5 +102,4 @@ async def serve(
                 os._exit(1)
             for task in running:
                 task.cancel()
-        with outages.tolerated():
-            await queue.leave()
+        await loop.partitions.leave()

@@ -41,7 +41,10 @@ class InputFile:
 
     async def lines(self) -> AsyncIterator[BatchLine]:
         """Yield every line, those that cannot be run with their problems. Raise BadFile if none can."""
-        names = ids_by_name(await self._services.models.current())
+        tenant = self._services.keyring.named(self._spec.tenant)
+        served = ids_by_name(await self._services.models.current(tenant), tenant)
+        ids_in_spec = {stand_in: id_ for id_, stand_in in self._services.models.stand_ins(self._spec).items()}
+        names = {name: ids_in_spec[id_] for name, id_ in served.items() if id_ in ids_in_spec}
         parser = LineParser(self._spec, names, self._services.settings)
         num_lines = 0
         try:

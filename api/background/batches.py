@@ -10,6 +10,8 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 
+import msgspec
+
 from api.background import batch_lines
 from api.background.batch_input import BadFile, InputFile
 from api.background.surprises import surprises_as_api_errors
@@ -27,6 +29,7 @@ from common.queue.batches import Answer, BatchDataMissing, BatchJob, BatchLine, 
 from common.queue.files import File
 from common.queue.jobs import NewJob
 from common.queue.messages import Lane, Status
+from common.tenants import SOLE_TENANT
 
 LINES_PER_WORKER = 256  # in the window: enough to keep a worker's batch full between two passes
 PASS_INTERVAL_S = 0.2
@@ -46,7 +49,9 @@ class BatchRunner:
         """Say whether this API may advance a batch job. Any may end one, even if its models are served no more."""
         if not batch_job.status.is_running or time.time() > batch_job.spec.expires_at:
             return True
-        return await self._store.may_work_on(batch_job, self._services.models.pool_ids)
+        models = self._services.models
+        pools = {model_id: models.pool_ids[stand_in] for model_id, stand_in in models.stand_ins(batch_job.spec).items()}
+        return await self._store.may_work_on(batch_job, pools)
 
     async def advance(self, batch_id: str, duration_s: float) -> None:
         """Work on a batch job for about `duration_s`, or until it ends. Only Redis's errors are raised."""
@@ -134,7 +139,7 @@ class BatchRunner:
             with surprises_as_api_errors(f"Line {line.number} of {batch_job.id:.13}"):
                 job = await self._prepare(batch_job, line)
                 if await self._store.assign(batch_job.id, line.number, job.id):
-                    await self._services.queue.enqueue(job)
+                    await self._services.limiter.enqueue(job)
         except ApiError as error:
             if error.error_type in (ErrorType.OVERLOADED, ErrorType.UNAVAILABLE):
                 return False
@@ -144,13 +149,17 @@ class BatchRunner:
 
     async def _prepare(self, batch_job: BatchJob, line: BatchLine) -> NewJob:
         """Make a line's job. Its id is the same at every API, so that the line runs once."""
+        models = self._services.models
+        tenant = self._services.keyring.named(batch_job.spec.tenant)
+        line = msgspec.structs.replace(line, model_id=models.stand_ins(batch_job.spec)[line.model_id])
         await self._check_text(line)
-        model = await self._services.models.find(line.model_id)
+        model = await models.find(line.model_id, SOLE_TENANT)  # `prepare` checks that the tenant may use it
         endpoint = batch_job.spec.endpoint
         body = await self._services.preparer.off_loop(lambda: batch_lines.body_of(line, endpoint, model.adapters))
-        prepared = await self._services.preparer.prepare(body, Lane.BACKGROUND)
-        pool = self._services.queue.pool_of(prepared.job.id)
-        job_id = keys.new_job_id(pool.id, f"{batch_job.spec.secret} {line.number}")
+        prepared = await self._services.preparer.prepare(body, tenant, Lane.BACKGROUND)
+        partition_ids = models.siblings(self._services.queue.pool_of(prepared.job.id).id)
+        partition_id = partition_ids[line.number % len(partition_ids)]
+        job_id = keys.new_job_id(partition_id, f"{batch_job.spec.secret} {line.number}")
         return replace(prepared.job, id=job_id, batch_id=batch_job.id)
 
     async def _check_text(self, line: BatchLine) -> None:
@@ -160,7 +169,7 @@ class BatchRunner:
         if len(data) > self._services.settings.payload_limit:
             parsed = await self._services.preparer.off_loop(lambda: parse_json(data))
             request = parsed.get("body", parsed) | {"model": line.model_id}
-            await check_text(parsed, [request], self._services)
+            await check_text(parsed, [request], self._services, SOLE_TENANT)
 
     async def _collect(self, batch_job: BatchJob, ended: dict[int, str]) -> None:
         """Store the answers of ended jobs, and erase the jobs. A line that gets no answer is then started again."""
@@ -242,7 +251,9 @@ class BatchRunner:
                 content = await self._services.files.stage(self._store.answers(batch_job, outcome), new_work=False)
                 file_id = files.ID_PREFIX + keys.digest(f"{batch_job.spec.secret} {kind}")
                 name = f"{batch_id}_{kind}.jsonl"
-                file = File(file_id, name, "batch_output", content.num_bytes, now, now + BATCH_JOB_TTL_S)
+                file = File(
+                    file_id, name, "batch_output", content.num_bytes, now, now + BATCH_JOB_TTL_S, batch_job.spec.tenant
+                )
                 await self._services.files.add(file, content)
                 fields[f"{kind}_file_id"] = file_id
         return fields

@@ -1,19 +1,27 @@
-"""Sweeps every pool in Redis, so that jobs for a model that nobody serves any more expire."""
+"""Sweeps every pool in Redis, so that jobs for a model that nobody serves any more expire, and files too."""
 
 import asyncio
 from typing import NoReturn
 
 from api.jobs.services import Services
 from common.queue.unserved import UnservedPool
+from common.queue.usage import Ledger
 
 INTERVAL_S = 1.0
 
 
 async def sweep_pools(services: Services) -> NoReturn:
     is_discovered = False
+    weighed = None
     while True:
         with services.outages.tolerated():
             await _sweep_once(services)
+            tenants = services.keyring.tenants
+            if services.settings.keys_file and tenants is not weighed:  # or queued jobs would keep their old weights
+                weights = {name: tenant.weight for name, tenant in tenants.items()}
+                for partition in services.models.all_partitions():
+                    await Ledger(services.redis, partition.id).set_weights(weights)
+                weighed = tenants
             if not is_discovered:
                 await services.queue.directory.discover()
                 is_discovered = True
@@ -22,8 +30,12 @@ async def sweep_pools(services: Services) -> NoReturn:
 
 async def _sweep_once(services: Services) -> None:
     directory = services.queue.directory
-    models_by_pool = {pool_id: model_id for model_id, pool_id in services.models.pool_ids.items()}
+    await services.models.current()  # a pool may have grown
+    by_model = services.models.partitions
+    models_by_pool = {partition.id: model_id for model_id in by_model for partition in by_model[model_id]}
     registered = await directory.pools()
+    services.limiter.registered_pools = registered
+    await services.files.sweep()
     for pool_id in {*models_by_pool, *registered}:
         is_spent = await UnservedPool(services.redis, pool_id).sweep(models_by_pool.get(pool_id))
         if is_spent:

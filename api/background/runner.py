@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import msgspec
 from arq import ArqRedis, Worker, func
-from arq.constants import in_progress_key_prefix
+from arq.constants import abort_jobs_ss, in_progress_key_prefix
 from redis.exceptions import ResponseError
 
 from api.background import webhooks
@@ -15,6 +15,7 @@ from api.background.batches import BatchRunner
 from api.jobs.services import Services
 from common.queue.keys import SHARED, Key, digest
 from common.queue.webhooks import Outbox, batch_of_line
+from common.redis.cluster import client_for, is_cluster
 
 SWEEP_INTERVAL_S = 1.0
 BATCH_SLICE_S = 5.0
@@ -35,13 +36,19 @@ class TaskRunner:
 
     def __init__(self, services: Services) -> None:
         self._services = services
-        self._arq = ArqRedis(services.redis.connection_pool, msgspec.msgpack.encode, msgspec.msgpack.decode)
-        directory = services.queue.directory
-        self._webhook_queue = directory.key(Key.TASKS, "webhooks")
-        self._line_queues = [directory.key(Key.TASKS, f"lines:{index}") for index in range(NUM_LINE_QUEUES)]
-        pools_digest = digest(" ".join(services.models.pool_ids.values()))
-        self._batch_queue = directory.key(Key.TASKS, pools_digest)
+        # arq's transactions touch one key of a fixed name, so in a cluster all its keys must be in that key's slot.
+        self._slot_tag = f"{{{abort_jobs_ss}}}" if is_cluster(services.redis) else ""
+        connections = client_for(services.redis, abort_jobs_ss).connection_pool
+        self._arq = ArqRedis(connections, msgspec.msgpack.encode, msgspec.msgpack.decode)
+        self._webhook_queue = self._queue_key("webhooks")
+        self._line_queues = [self._queue_key(f"lines:{index}") for index in range(NUM_LINE_QUEUES)]
+        self._batch_queue = self._queue_key(digest(" ".join(services.models.pool_ids.values())))
         self._batch_runner = BatchRunner(services)
+
+    def _queue_key(self, name: str) -> str:
+        if self._slot_tag:
+            return f"arq:{self._slot_tag}{Key.TASKS}{name}"
+        return self._services.queue.directory.key(Key.TASKS, name)
 
     async def run(self) -> None:
         logging.getLogger("arq").setLevel(logging.ERROR)  # it would log each task with its arguments
@@ -88,7 +95,11 @@ class TaskRunner:
     async def _schedule_batch_job(self, batch_id: str) -> None:
         try:
             await self._arq.enqueue_job(
-                "advance_batch", batch_id, _job_id=batch_id, _queue_name=self._batch_queue, _expires=BATCH_TIMEOUT_S
+                "advance_batch",
+                batch_id,
+                _job_id=self._slot_tag + batch_id,
+                _queue_name=self._batch_queue,
+                _expires=BATCH_TIMEOUT_S,
             )
         except ResponseError:  # arq cannot work in a full Redis, and ending a batch job is what frees memory
             with self._services.outages.tolerated():
@@ -99,7 +110,7 @@ class TaskRunner:
         while True:
             await asyncio.sleep(BATCH_TIMEOUT_S / 4)
             with self._services.outages.tolerated():
-                await self._arq.pexpire(in_progress_key_prefix + batch_id, int(1000 * BATCH_TIMEOUT_S))
+                await self._arq.pexpire(in_progress_key_prefix + self._slot_tag + batch_id, int(1000 * BATCH_TIMEOUT_S))
 
     async def _sweep_webhooks(self) -> None:
         redis = self._services.redis
@@ -112,7 +123,7 @@ class TaskRunner:
     async def _hand_over(self, outbox: Outbox, task_name: str, queue_of: Callable[[str], str]) -> None:
         """Give arq some of the webhooks in an outbox."""
         for id_ in await outbox.owed():
-            task_id = f"webhook:{id_}"  # a batch job's own id names the task that advances it
+            task_id = f"{self._slot_tag}webhook:{id_}"  # a batch job's own id names the task that advances it
             await self._arq.enqueue_job(task_name, id_, _job_id=task_id, _queue_name=queue_of(id_))
             await outbox.settle(id_)
 

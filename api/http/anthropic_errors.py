@@ -5,7 +5,7 @@ import re
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
-from api.errors import ApiError, ContextExceeded
+from api.errors import ApiError, ContextExceeded, RateLimited
 from api.http.json import Json
 
 IMAGE_AT_FAULT = re.compile(r"\bimage \d|takes no images|--max-images")
@@ -16,6 +16,7 @@ TYPES = {
     403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
+    429: "rate_limit_error",
     500: "api_error",
     OVERLOADED: "overloaded_error",
 }
@@ -30,6 +31,8 @@ def is_anthropic(scope: Scope) -> bool:
 
 
 def anthropic_status(error: ApiError) -> int:
+    if isinstance(error, RateLimited):
+        return error.status
     return STATUSES.get(error.status, error.status)
 
 

@@ -1,4 +1,4 @@
-"""Who may list jobs, files and batches. A list gives ids, and whoever has an id can read what it names."""
+"""Who may list jobs, files and batches. Without keys, whoever has an id can read what it names."""
 
 from ipaddress import ip_address
 from urllib.parse import urlsplit
@@ -30,7 +30,7 @@ FORWARDING_HEADERS = (
 async def require_key_or_local_caller(request: Request) -> None:
     """Refuse a list to a caller who has no key and may not be on this machine."""
     settings: ApiSettings = request.app.state.settings
-    if settings.api_key:
+    if settings.needs_key:
         return  # RequireKey has checked it
     if reason := why_not_local(settings, request.headers):
         raise ApiError(

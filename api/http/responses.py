@@ -36,7 +36,7 @@ class JsonResponse(Response):
 
 def error_response(error: ApiError, scope: Scope, headers: dict[str, str]) -> Response:
     """Answer in the protocol of the route that was called."""
-    headers = error.headers | headers
+    headers = headers | error.headers
     if is_anthropic(scope):
         return JsonResponse(anthropic_body(error), anthropic_status(error), headers)
     if scope["path"].startswith(openai_errors.PATH_PREFIX):

@@ -15,6 +15,8 @@ from api.protocols.base import Body
 from common.queue.jobs import JobQueue
 from common.queue.keys import Key
 from common.queue.messages import Lane
+from common.queue.usage import Ledger
+from common.tenants import Tenant
 
 NUM_PLACES = 32  # in each size class, so that no request waits behind far larger ones
 MAX_HOLD_S = 0.25  # then a request goes on without its place, so that a slow Redis holds nobody up for long
@@ -27,18 +29,19 @@ class Admission:
         self._models = models
         self._sequences_per_worker = sequences_per_worker
         self._places = [asyncio.Semaphore(NUM_PLACES) for _ in range(NUM_SIZE_CLASSES)]
-        self._was_full_at: dict[JobQueue, float] = {}
+        self._was_full_at: dict[tuple[JobQueue, str], float] = {}
 
     @asynccontextmanager
-    async def admitted(self, body: Body) -> AsyncIterator[Callable[[], None]]:
+    async def admitted(self, body: Body, tenant: Tenant) -> AsyncIterator[Callable[[], None]]:
         """Wait for a place in which to prepare a request. Raise a 429 if its model's interactive lane is full.
 
         Yields a function that gives the place up early. Call it before a wait that other requests need not share.
         """
         arrived_at = time.monotonic()
         async with self._place() as give_up:
-            pool = self._models.known_pool(body)
-            if pool and await self._was_full_since(pool, arrived_at):
+            partitions = self._models.known_partitions(body, tenant)
+            # Among several, a request's own is not chosen yet.
+            if len(partitions) == 1 and await self._was_full_since(partitions[0], tenant, arrived_at):
                 raise overloaded()
             yield give_up
 
@@ -61,18 +64,21 @@ class Admission:
             timer.cancel()
             give_up()
 
-    async def _was_full_since(self, pool: JobQueue, arrived_at: float) -> bool:
+    async def _was_full_since(self, pool: JobQueue, tenant: Tenant, arrived_at: float) -> bool:
         """Say whether the lane was found full after a request came. One look answers for all who waited by then."""
-        if self._was_full_at.get(pool, 0.0) > arrived_at:
+        if self._was_full_at.get((pool, tenant.name), 0.0) > arrived_at:
             return True
         asked_at = time.monotonic()
-        if not await self._is_full(pool):
+        if not await self._is_full(pool, tenant):
             return False
-        self._was_full_at[pool] = asked_at
+        self._was_full_at[pool, tenant.name] = asked_at
         return True
 
-    async def _is_full(self, pool: JobQueue) -> bool:
-        depth: int = await pool.redis.xlen(pool.key(Key.QUEUE, Lane.INTERACTIVE))
+    async def _is_full(self, pool: JobQueue, tenant: Tenant) -> bool:
+        if tenant.is_alone:
+            depth: int = await pool.redis.xlen(pool.key(Key.QUEUE, Lane.INTERACTIVE))
+        else:
+            depth = await Ledger(pool.redis, pool.id).num_sequences(tenant.name, Lane.INTERACTIVE)
         if depth < self._sequences_per_worker:
             return False
         return depth >= self._sequences_per_worker * len(await pool.workers())

@@ -56,7 +56,8 @@ async def _notice(batch_job: BatchJob, services: Services) -> str | None:
 async def _has_worker(batch_job: BatchJob, model_id: str, services: Services) -> bool:
     """Look in the pool that the batch job began on, and in that of this API's revision, which may take it over."""
     first_pool_id = batch_job.spec.pools[model_id]
-    for pool_id in {first_pool_id, services.models.pool_ids.get(model_id, first_pool_id)}:
+    stand_in = services.models.stand_ins(batch_job.spec).get(model_id, "")
+    for pool_id in {first_pool_id, services.models.pool_ids.get(stand_in, first_pool_id)}:
         if await services.queue.pool(pool_id).workers():
             return True
     return False

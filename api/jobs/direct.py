@@ -17,7 +17,6 @@ from api.jobs.services import Services
 from api.jobs.streaming import send_stream
 from api.protocols.base import Body
 from api.telemetry.request_log import RequestLog
-from common.generation import Task
 from common.queue.jobs import NewJob
 from common.queue.messages import Event, Lane
 
@@ -86,22 +85,26 @@ class DirectRequest:
         return await off_loop_if_large(events, format_reply)
 
     async def _prepare(self) -> PreparedJob:
-        async with self.services.admission.admitted(self.body) as give_up_place:
+        tenant = self.request_log.tenant
+        self.request_log.headers |= await self.services.limiter.count_request(tenant)
+        async with self.services.admission.admitted(self.body, tenant) as give_up_place:
             prepared = await self.services.preparer.prepare(
-                self.body, Lane.INTERACTIVE, direct=True, before_waiting=give_up_place
+                self.body, tenant, Lane.INTERACTIVE, direct=True, before_waiting=give_up_place
             )
-        compute_type = self.services.settings.compute_type
-        self.request_log.validated(prepared.job.id, prepared.job.requests, prepared.num_characters, compute_type)
+        self.request_log.validated(prepared.job, prepared.num_characters, self.services.settings.compute_type)
         return prepared
 
     async def _run(self, job: NewJob, read: Callable[[Feed], Coroutine[Any, Any, None]]) -> ApiError | None:
         """Queue the job, and `read` its feed while the client stays. Return the error that ended it, if any."""
         queue = self.services.queue
         async with self.services.relay.follow_new(queue.pool_of(job.id), job) as feed:
-            await queue.enqueue(replace(job, traceparent=self.request_log.traceparent))
+            traced_job = replace(job, traceparent=self.request_log.traceparent)
+            self.request_log.headers |= await self.services.limiter.enqueue(traced_job)
             self.request_log.headers["x-job-id"] = job.id
             await self.connection.run_until_disconnect(read(feed))
 
+        num_generated = feed.num_tokens if job.has_output else 0
+        self.request_log.relayed(num_generated, feed.first_event_at)
         error = feed.failure
         if not error and not feed.ended:
             error = hung_up()
@@ -110,12 +113,11 @@ class DirectRequest:
         if error:
             self.request_log.failed(error)
         else:
-            await self._log_success(feed)
+            await self._log_success(feed, num_generated)
         return error
 
-    async def _log_success(self, feed: Feed) -> None:
+    async def _log_success(self, feed: Feed, num_generated: int) -> None:
         state = None
         with self.services.outages.tolerated():
             state = await feed.pool.read_state(feed.job_id)
-        num_generated = feed.num_tokens if self.body.task is Task.GENERATE else 0
         self.request_log.succeeded(num_generated, feed.num_accepted_drafts, state)

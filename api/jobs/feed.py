@@ -38,6 +38,7 @@ class Feed:
         self.ended = False
         self.failure: ApiError | None = None  # why the job, or this reading of it, ended badly
         self.num_accepted_drafts = 0
+        self.first_event_at: float | None = None  # by `perf_counter`
         self._queue_timeout_s = queue_timeout_s
         self._mailbox: deque[tuple[int, bytes]] = deque()  # each record, after its place in the log
         self._mailbox_bytes = 0
@@ -193,6 +194,7 @@ class Feed:
                     self._finish_sequence(event.token.finish)
                 new_events.append(event)
         if new_events:
+            self.first_event_at = self.first_event_at or time.perf_counter()
             self._heard_at = time.monotonic()
             self._held_at = self._heard_at
         return new_events

@@ -8,6 +8,7 @@ from api.jobs.queue import QueueClient
 from api.jobs.registry import ModelRegistry
 from api.jobs.responses import StoredResponses
 from api.jobs.retention import DIRECT_TTL_S
+from api.jobs.routing import Router
 from api.jobs.threads import TokenizerThreads, classify_as_slow
 from api.prompts import chat, inputs
 from api.prompts.constraints.constrainer import Constrainer
@@ -25,6 +26,7 @@ from common.queue import keys, messages
 from common.queue.jobs import NewJob
 from common.queue.messages import Lane
 from common.settings import ApiSettings
+from common.tenants import Tenant
 
 T = TypeVar("T")
 
@@ -39,22 +41,29 @@ class Preparer:
     def __init__(self, settings: ApiSettings, models: ModelRegistry, queue: QueueClient) -> None:
         self._settings = settings
         self._models = models
+        self._router = Router(models)
         self._fetcher = Fetcher(settings)
         self._constrainer = Constrainer(self.off_loop)
         self.responses = StoredResponses(settings, queue, self.off_loop)
         self._threads = TokenizerThreads(settings.validation_workers)
 
     async def prepare(
-        self, body: Body, lane: Lane, *, direct: bool = False, before_waiting: Callable[[], None] = lambda: None
+        self,
+        body: Body,
+        tenant: Tenant,
+        lane: Lane,
+        *,
+        direct: bool = False,
+        before_waiting: Callable[[], None] = lambda: None,
     ) -> PreparedJob:
         """Make a request's job. A direct one lives only while some API follows it.
 
         `before_waiting` is called before each wait for images or for a grammar's check.
         """
-        model = await self._models.find_for(body)
+        model = await self._models.find_for(body, tenant)
         kept_input = None
         if isinstance(body, ResponsesBody):
-            body = await self.responses.resolve(body, renews_chain=body.store)
+            body = await self.responses.resolve(body, tenant, renews_chain=body.store)
             kept_input = await self.responses.kept_input(body) if body.store else None
         model_input = await self.off_loop(partial(body.translate, model))
         if isinstance(model_input, Texts):
@@ -62,14 +71,18 @@ class Preparer:
         else:
             encoded = await self._encode_prompts(model_input, model, before_waiting)
         reply_format = body.reply_format(model, encoded)
+        partition = await self._router.choose(model.id, encoded.requests[0], tenant)
         job = NewJob(
-            id=keys.new_job_id(model.pool),
+            id=keys.new_job_id(partition.id),
             requests=encoded.requests,
             reply_format=messages.encode(reply_format),
             lane=lane,
             ttl_s=DIRECT_TTL_S if direct and not kept_input else self._settings.job_ttl,
             watched=direct,
             kept_input=kept_input,
+            tenant=tenant,
+            model=model.name_in_reply(None),
+            has_output=reply_format.has_output,
         )
         return PreparedJob(job, reply_format, encoded.num_characters)
 
@@ -83,11 +96,11 @@ class Preparer:
         before_waiting()
         return await self._constrainer.constrain(encoded, model_input, model)
 
-    async def count_tokens(self, body: ConversationBody) -> int:
+    async def count_tokens(self, body: ConversationBody, tenant: Tenant) -> int:
         """Count the tokens of a request's prompt, however many they are."""
-        model = await self._models.find_for(body)
+        model = await self._models.find_for(body, tenant)
         if isinstance(body, ResponsesBody):
-            body = await self.responses.resolve(body, renews_chain=False)
+            body = await self.responses.resolve(body, tenant, renews_chain=False)
         conversation = await self.off_loop(partial(body.translate, model))
         files = await self.fetch_images(conversation, model)
 

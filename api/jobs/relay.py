@@ -1,7 +1,7 @@
-"""Follows jobs: the feeds that this API has open, all on one subscriber connection."""
+"""Follows jobs: the feeds that this API has open."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import NoReturn, TypeVar
 
@@ -15,23 +15,25 @@ from common.queue.jobs import JobQueue, JobState, NewJob
 from common.queue.messages import LEASE_S
 from common.redis.connection import TIMEOUT_S, Outages
 from common.redis.pool import urgently
-from common.redis.subscriber import Subscriber
+from common.redis.subscriber import Subscriptions
 
 Follower = TypeVar("Follower", Feed, EndWatch)
 
 
 class Relay:
-    def __init__(self, redis: Redis, outages: Outages, pools: list[JobQueue], queue_timeout_s: float | None) -> None:
+    def __init__(
+        self, redis: Redis, outages: Outages, served_pools: Callable[[], list[JobQueue]], queue_timeout_s: float | None
+    ) -> None:
         self.draining = asyncio.Event()
         self._outages = outages
-        self._pools = pools
+        self._served_pools = served_pools
         self._queue_timeout_s = queue_timeout_s
-        self._subscriber = Subscriber(redis, outages)
+        self._subscriptions = Subscriptions(redis, outages)
         self._feeds: set[Feed | EndWatch] = set()
 
     async def deliver(self) -> NoReturn:
         """Hand each published event to the feeds of its job."""
-        await self._subscriber.run()
+        await self._subscriptions.run()
 
     def follow_new(self, pool: JobQueue, job: NewJob) -> AbstractAsyncContextManager[Feed]:
         """Subscribe to a direct request's job. Queue it inside the block, so that no event can be missed."""
@@ -59,7 +61,7 @@ class Relay:
 
     @asynccontextmanager
     async def _subscribed(self, feed: Follower) -> AsyncIterator[Follower]:
-        self._subscriber.subscribe(feed.channel, feed)
+        self._subscriptions.subscribe(feed.channel, feed)
         self._feeds.add(feed)
         try:
             try:
@@ -70,15 +72,18 @@ class Relay:
             yield feed
         finally:
             self._feeds.remove(feed)
-            self._subscriber.unsubscribe(feed.channel, feed)
+            self._subscriptions.unsubscribe(feed.channel, feed)
 
     async def renew_watches(self) -> NoReturn:
         """Keep telling Redis which jobs are followed here, since a direct request that nobody follows is cancelled."""
         while True:
             await asyncio.sleep(LEASE_S / 3)  # often enough to count as a pulse
-            followed: dict[JobQueue, set[str]] = {pool: set() for pool in self._pools}
+            followed: dict[JobQueue, set[str]] = {pool: set() for pool in self._served_pools()}
             for feed in self._feeds:
                 followed.setdefault(feed.pool, set()).add(feed.job_id)
-            for pool, job_ids in followed.items():
-                with self._outages.tolerated(), urgently():
-                    await pool.watch(job_ids)
+            # Together, so that a cluster's node that hangs holds up no other.
+            await asyncio.gather(*(self._renew(pool, job_ids) for pool, job_ids in followed.items()))
+
+    async def _renew(self, pool: JobQueue, job_ids: set[str]) -> None:
+        with self._outages.tolerated(), urgently():
+            await pool.watch(job_ids)

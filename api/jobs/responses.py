@@ -22,9 +22,10 @@ from api.protocols.openai.responses.request import ResponsesBody
 from api.protocols.stored import decode_reply_format
 from common.queue.chains import KeptInput, Link
 from common.queue.jobs import StoredJob
-from common.queue.keys import digest
+from common.queue.keys import digest, pool_of
 from common.queue.messages import Aborted, Status
 from common.settings import ApiSettings
+from common.tenants import Tenant
 
 OffLoop = Callable[[Callable[[], Any]], Awaitable[Any]]
 
@@ -35,12 +36,20 @@ class StoredResponses:
         self._queue = queue
         self._off_loop = off_loop
 
-    async def find(self, id_: str) -> str:
+    async def find(self, id_: str, tenant: Tenant) -> str:
         """Return the job of a stored response."""
         job_id = job_id_of(id_)
-        if job_id is None or not await self._queue.pool_of(job_id).keeps_input(job_id):
+        if job_id is None or not await self._is_stored(job_id, tenant):
             raise not_found("response")
         return job_id
+
+    async def _is_stored(self, job_id: str, tenant: Tenant) -> bool:
+        """Say whether a job is a stored response that a tenant may read. It may then read the whole chain."""
+        if not await self._queue.may_exist(pool_of(job_id)):
+            return False
+        pool = self._queue.pool_of(job_id)
+        (state,) = await pool.read_states([job_id])
+        return state is not None and state.tenant in tenant.owners and await pool.keeps_input(job_id)
 
     async def describe(self, job_id: str) -> Json:
         async with reading_job(self._queue.pool_of(job_id), job_id) as job:
@@ -57,7 +66,7 @@ class StoredResponses:
         items: list[Json] = await self._off_loop(partial(_listed_items, links))
         return items
 
-    async def resolve(self, body: ResponsesBody, *, renews_chain: bool) -> ResponsesBody:
+    async def resolve(self, body: ResponsesBody, tenant: Tenant, *, renews_chain: bool) -> ResponsesBody:
         """Fetch the chain that a request goes on from, and the items that it refers to.
 
         With `renews_chain`, the chain's time to live starts again, as it must for a request that becomes its next link.
@@ -65,8 +74,8 @@ class StoredResponses:
         history = []
         if body.previous_response_id:
             keep_s = self._settings.job_ttl if renews_chain else None
-            history = await self._history(body.previous_response_id, keep_s)
-        referred = await self._referred([item.id for item in body.input if isinstance(item, ItemReference)])
+            history = await self._history(body.previous_response_id, tenant, keep_s)
+        referred = await self._referred([item.id for item in body.input if isinstance(item, ItemReference)], tenant)
         items = []
         for item in body.input:
             if isinstance(item, ItemReference):
@@ -81,9 +90,11 @@ class StoredResponses:
         data = await self._off_loop(lambda: to_json(list(map(as_json, body.input))))
         return KeptInput(data, job_id_of(body.previous_response_id or ""))
 
-    async def _history(self, previous_id: str, keep_s: int | None) -> list[BaseItem]:
+    async def _history(self, previous_id: str, tenant: Tenant, keep_s: int | None) -> list[BaseItem]:
         job_id = job_id_of(previous_id)
-        links = [link async for link in self._links(job_id, keep_s)]
+        links = []
+        if job_id and await self._is_stored(job_id, tenant):
+            links = [link async for link in self._links(job_id, keep_s)]
         if not links:
             raise PreviousResponseNotFound("names no stored response: it may have expired")
         if missing_id := links[-1].previous_id:
@@ -112,13 +123,13 @@ class StoredResponses:
         await self._queue.pool_of(job_id).save_output(job_id, output)
         return output
 
-    async def _referred(self, item_ids: list[str]) -> dict[str | None, BaseItem]:
+    async def _referred(self, item_ids: list[str], tenant: Tenant) -> dict[str | None, BaseItem]:
         """Read the output items of the responses that have these ids among theirs."""
         outputs = []
         bytes_left = self._settings.payload_limit
         for job_id in filter(None, set(map(job_id_of_item, item_ids))):
-            pool = self._queue.pool_of(job_id)
-            if await pool.keeps_input(job_id):
+            if await self._is_stored(job_id, tenant):
+                pool = self._queue.pool_of(job_id)
                 outputs.append(await pool.read_output(job_id) or await self._save_output(job_id, "`input`"))
                 bytes_left -= len(outputs[-1])
             if bytes_left < 0:

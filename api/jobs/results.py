@@ -41,7 +41,7 @@ def _describe(job_id: str, job: StoredJob) -> Json:
         "status": job.status,
         "priority": job.lane,
         "text": reply_format.text(sequences[0]),
-        "generated_tokens": reply_format.num_generated_tokens(sequences),
+        "generated_tokens": sum(map(len, sequences)) if reply_format.has_output else 0,
         "attempts": job.attempts,
         "worker": job.worker,
         "created_at": job.created_at,

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 from redis.asyncio import Redis
 
+from api.http.keyring import Keyring
 from api.jobs.admission import Admission
+from api.jobs.limiter import Limiter
 from api.jobs.preparer import Preparer
 from api.jobs.queue import QueueClient
 from api.jobs.registry import ModelRegistry
@@ -21,16 +23,18 @@ class Services:
     def __init__(self, settings: ApiSettings, models: Sequence[ServedModel], redis: Redis) -> None:
         self.settings = settings
         self.redis = redis
+        self.keyring = Keyring(settings)
         self.outages = Outages()
         self.queue = QueueClient(settings, redis)
         self.models = ModelRegistry(models, self.queue)
         self.admission = Admission(self.models, settings.max_concurrent_requests)
+        self.limiter = Limiter(redis, self.models, self.queue)
         self.preparer = Preparer(settings, self.models, self.queue)
         self.responses = self.preparer.responses
-        self.relay = Relay(redis, self.outages, list(self.models.pools.values()), settings.queue_timeout)
+        self.relay = Relay(redis, self.outages, self.models.all_partitions, settings.queue_timeout)
         self.files = FileStore(redis)
         self.batch_jobs = BatchStore(redis)
         default_limits = self.models.default.limits
         self.metrics = create_metrics(default_limits.max_input_tokens, default_limits.max_total_tokens)
         tasks = {model.id: model.task for model in models}
-        self.exporter = Exporter(self.metrics, self.models.pools, tasks, self.batch_jobs)
+        self.exporter = Exporter(self.metrics, self.models.partitions, tasks, self.batch_jobs)

@@ -14,11 +14,14 @@ from api.jobs.relay import Relay
 from api.protocols.base import ReplyFormat, Stream
 from api.protocols.stored import decode_reply_format
 from common.queue.messages import Aborted, Event
+from common.tenants import Tenant
 
 
-async def stream_stored_job(job_id: str, queue: QueueClient, relay: Relay, last_event_id: int = 0) -> Response:
+async def stream_stored_job(
+    job_id: str, tenant: Tenant, queue: QueueClient, relay: Relay, last_event_id: int = 0
+) -> Response:
     """Return the response that streams a job which is in Redis. Hanging up does not cancel it."""
-    state = await queue.read_state(job_id)
+    state = await queue.read_state(job_id, tenant)
     pool = queue.pool_of(job_id)
     stored_format = await pool.read_reply_format(job_id)
     if stored_format is None:

@@ -13,6 +13,7 @@ from api.jobs.services import Services
 from api.prompts.served_model import ServedModel
 from api.protocols.anthropic.request import MessagesBody
 from api.protocols.unions import PROMPT_FIELDS
+from common.tenants import Tenant
 
 MAX_INSTANCES = 128  # in a body of Vertex's route
 
@@ -22,24 +23,26 @@ def requests_in(body: Any) -> list[Any]:
     return [body, *_items(body, "instances")[:MAX_INSTANCES]]
 
 
-async def check_text(body: Any, requests: Iterable[Any], services: Services) -> None:
+async def check_text(body: Any, requests: Iterable[Any], services: Services, tenant: Tenant) -> None:
     """Refuse a body with too much text. Only the images of `requests` are left out of the count."""
     limit = services.settings.payload_limit
     size = await services.preparer.off_loop(partial(count_text_bytes, body))
     if size <= limit:
         return
     for request in requests:
-        urls = await _image_urls(request, services)
+        urls = await _image_urls(request, services, tenant)
         size -= sum(len(url) for url in urls if url.startswith("data:"))
     if size > limit:
         raise too_much_text(limit)
 
 
-async def _image_urls(request: Any, services: Services) -> list[str]:
+async def _image_urls(request: Any, services: Services, tenant: Tenant) -> list[str]:
     if not isinstance(request, dict) or request.keys().isdisjoint(PROMPT_FIELDS):
         return []
     name = request.get("model")
-    model = await services.models.find(name if isinstance(name, str) else None, MessagesBody.default_model_prefixes)
+    model = await services.models.find(
+        name if isinstance(name, str) else None, tenant, MessagesBody.default_model_prefixes
+    )
     if not model.takes_images:
         return []
     return await services.preparer.off_loop(lambda: [*_urls_in_messages(request), *_urls_in_prompts(request, model)])

@@ -75,7 +75,7 @@ def tokenize(text: str, conversation: Conversation, model: ServedModel, files: I
     """Tokenize the rendered text of a conversation, with its images."""
     marked = Marked(text, conversation.image_urls(), is_escaped=True)
     if not marked.urls and not conversation.add_special_tokens:
-        return model.encoder.encode_chat(text, conversation.sampling.cache_salt or "")
+        return model.encoder.encode_chat(text, model.cache_salt(conversation.sampling.cache_salt) or "")
     return model.encode(
         marked, files, add_special_tokens=conversation.add_special_tokens, field=conversation.prompt_field
     )

@@ -96,7 +96,9 @@ def encode(model_input: ModelInput, model: ServedModel, files: ImageFiles) -> En
 def encode_texts(texts: Texts, model: ServedModel) -> EncodedInput:
     """As `encode`, for a model that embeds or scores."""
     assert model.text_encoder
-    return EncodedInput(*model.text_encoder.encode(texts, model.limits))
+    requests, num_characters = model.text_encoder.encode(texts, model.limits)
+    cache_salt = model.cache_salt()
+    return EncodedInput([replace(request, cache_salt=cache_salt) for request in requests], num_characters)
 
 
 def _encode_conversation(conversation: Conversation, model: ServedModel, files: ImageFiles) -> EncodedInput:

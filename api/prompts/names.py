@@ -20,14 +20,13 @@ def choose_model(
     name: str | None,
     ids_by_name: Mapping[str, str],
     default_prefixes: tuple[str, ...] = (),
-    default_id: str | None = None,
 ) -> str:
-    """Return the id of the model that a name stands for. Without `default_id`, the first is the default."""
+    """Return the id of the model that a name stands for. The first is the default."""
     if name and name in ids_by_name:
         return ids_by_name[name]
     means_default = (
         not name or name in DEFAULT_MODEL_NAMES or name.startswith(("http://", "https://", *default_prefixes))
     )
-    if means_default:
-        return default_id or next(iter(ids_by_name.values()))
+    if means_default and ids_by_name:
+        return next(iter(ids_by_name.values()))
     raise ModelNotFound(ids_by_name)

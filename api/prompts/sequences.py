@@ -9,7 +9,6 @@ from api.prompts.served_model import ServedModel
 from api.prompts.tokenizing import Prompt
 from common.generation import GenerationRequest, SamplingParams, ThinkingBudget
 from common.images.families import BidirectionalSpan
-from common.queue.keys import digest
 
 NUM_SEEDS = 2**64
 SEED_STRIDE = 0x9E3779B97F4A7C15  # odd and large, which keeps the sequences of jobs with nearby seeds apart
@@ -55,7 +54,7 @@ def build_requests(
     generation = model.generation
     new_request = partial(
         GenerationRequest,
-        adapter=model.adapter,
+        adapter=model.adapter_key,
         stop=tuple(options.stop),
         thinking_budget=thinking_budget,
         stop_token_ids=_stop_token_ids(options, model, has_grammar=has_grammar),
@@ -66,7 +65,7 @@ def build_requests(
         bad_words_ids=tuple(tuple(word) for word in generation.forbidden if max(word) < model.vocab_size),
         begin_suppress_tokens=tuple(id_ for id_ in generation.begin_suppress_tokens if id_ < model.vocab_size),
         no_repeat_ngram_size=options.no_repeat_ngram_size,
-        cache_salt=digest(options.cache_salt) if options.cache_salt else options.cache_salt,
+        cache_salt=model.cache_salt(options.cache_salt),
         num_alternatives=options.num_alternatives,
         score_prompt=options.score_prompt,
     )

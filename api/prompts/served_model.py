@@ -1,5 +1,6 @@
 """What the API knows of a model: its names, tokenizer, chat template, limits and adapters."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -25,6 +26,7 @@ from common.checkpoints.reading import reading
 from common.errors import StartupError
 from common.generation import Task
 from common.images.families import vision_of
+from common.queue.keys import digest
 from common.settings import ApiSettings
 
 
@@ -42,6 +44,8 @@ class ServedModel:
     limits: TokenLimits
     text_encoder: TextEncoder | None = None  # only for a model that embeds or scores
     adapters: tuple[str, ...] = ()  # those that the workers hold, once one has said
+    live_adapters: Mapping[str, str] = field(default_factory=dict)  # the keys of those that were added over HTTP
+    tenant_salt: str = ""  # keeps the caches of the request's tenant apart
     adapter: str | None = None  # the one that the request names
     adapter_files: AdapterFiles = field(default_factory=AdapterFiles)
 
@@ -124,9 +128,23 @@ class ServedModel:
             return requested
         return self.names[0]
 
-    def with_workers(self, pool_limit: int | None, adapters: tuple[str, ...]) -> Self:
-        """Return a copy with the token limit and the adapters that its workers report."""
-        return replace(self, limits=replace(self.limits, pool_limit=pool_limit), adapters=adapters)
+    def with_workers(
+        self, pool_limit: int | None, adapters: tuple[str, ...], live_adapters: Mapping[str, str] | None = None
+    ) -> Self:
+        """Return a copy with the token limit and the adapters of its pool."""
+        live_adapters = live_adapters or {}
+        limits = replace(self.limits, pool_limit=pool_limit)
+        return replace(self, limits=limits, adapters=(*adapters, *live_adapters), live_adapters=live_adapters)
+
+    @property
+    def adapter_key(self) -> str | None:
+        """The name by which the workers know the request's adapter."""
+        return self.adapter and self.live_adapters.get(self.adapter, self.adapter)
+
+    def cache_salt(self, requested: str | None = None) -> str | None:
+        """Return the salt for all that is cached of a prompt, which no other tenant can ask for."""
+        salt = self.tenant_salt + (requested or "")
+        return digest(salt) if salt else None
 
     def with_adapter(self, name: str, files: AdapterFiles) -> Self:
         """Return the model as an adapter changes it: what the adapter's folder has replaces the base's."""

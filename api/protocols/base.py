@@ -50,8 +50,10 @@ class ReplyFormat(Struct, frozen=True, tag_field="dialect"):
         """Return the text that a sequence has shown so far."""
         return "".join(token.text for token in tokens if not token.special)
 
-    def num_generated_tokens(self, sequences: Sequence[Sequence[Token]]) -> int:
-        return sum(map(len, sequences))
+    @property
+    def has_output(self) -> bool:
+        """Whether its tokens are output, and do not only carry scores or vectors."""
+        return True
 
 
 class Options(Fields):

@@ -82,8 +82,9 @@ class PoolingReplyFormat(ReplyFormat, frozen=True):
     def stream(self, job_id: str) -> "_WholeReply":
         return _WholeReply(self, job_id)
 
-    def num_generated_tokens(self, sequences: Sequence[Sequence[Token]]) -> int:
-        return 0
+    @property
+    def has_output(self) -> bool:
+        return False
 
 
 class _WholeReply(Stream):

@@ -4,13 +4,15 @@ import asyncio
 import logging
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
-from fastapi import APIRouter, Header, Query, Response
+from fastapi import APIRouter, Depends, Header, Query, Request, Response
 
+from api.http.lists import require_key_or_local_caller
 from api.http.responses import Connection, DeferredResponse, JsonResponse
 from api.jobs.end_watch import EndWatch
 from api.jobs.idempotency import IdempotencyKey, choose_job_id, digest_body, find_job
+from api.jobs.listing import list_jobs
 from api.jobs.services import Services
 from api.jobs.streaming import stream_stored_job
 from api.jobs.webhook_urls import WebhookUrl, check_webhook
@@ -24,11 +26,14 @@ from api.protocols.openai.responses.request import ResponsesBody
 from api.protocols.schemas import replies
 from api.protocols.tgi.generate_request import GenerateBody
 from api.protocols.unions import by_prompt_field
-from api.routes.dependencies import ServicesDep
+from api.routes.dependencies import ServicesDep, TenantDep
+from api.routes.paging import page
 from api.routes.route_classes import JobRoute
+from api.telemetry.request_log import request_id_of
 from common.queue.keys import brief
-from common.queue.messages import Lane
+from common.queue.messages import Lane, Status
 from common.telemetry.tracing import context_of, traceparent_of, tracer
+from common.tenants import Tenant
 
 MAX_WAIT_S = 3600
 
@@ -72,10 +77,20 @@ JobBody = Annotated[
 ]
 
 
+class _Submission(NamedTuple):
+    body: JobBody
+    tenant: Tenant
+    idempotency_key: str | None
+    traceparent: str | None
+    request_id: str
+
+
 @router.post("/jobs", status_code=202, responses=replies(schemas.Job, status=202))
 async def submit_job(
     body: JobBody,
     services: ServicesDep,
+    tenant: TenantDep,
+    request: Request,
     idempotency_key: Annotated[str | None, Header()] = None,
     traceparent: Annotated[str | None, Header()] = None,
 ) -> Response:
@@ -84,19 +99,42 @@ async def submit_job(
         check_webhook(body.webhook_url, services.settings)
 
     async def respond(connection: Connection) -> None:
-        job_id = await _submit(body, services, connection, idempotency_key, traceparent)
-        job = await services.queue.describe(job_id)
-        await connection.respond(JsonResponse(job, 202, {"location": f"/jobs/{job_id}"}))
+        submission = _Submission(body, tenant, idempotency_key, traceparent, request_id_of(request.headers))
+        job_id, headers = await _submit(submission, services, connection)
+        headers |= {"location": f"/jobs/{job_id}", "x-request-id": submission.request_id}
+        await connection.respond(JsonResponse(await services.queue.describe(job_id), 202, headers))
 
     return DeferredResponse(respond)
 
 
+@router.get("/jobs", dependencies=[Depends(require_key_or_local_caller)], responses=replies())
+async def get_jobs(
+    services: ServicesDep,
+    tenant: TenantDep,
+    status: Status | None = None,
+    priority: Lane | None = None,
+    model: str | None = None,
+    after: str | None = None,
+    order: Literal["asc", "desc"] = "desc",
+    limit: Annotated[int, Query(ge=1, le=1000)] = 20,
+) -> Response:
+    """The caller's submitted jobs, without their text. For the next page, give `last_id` as `after`."""
+    wanted = {"status": status, "priority": priority, "model": model}
+    jobs = []
+    async for job in list_jobs(services, tenant, after, newest_first=order == "desc"):
+        if all(value in (None, job[field]) for field, value in wanted.items()):
+            jobs.append(job)
+        if len(jobs) > limit:
+            break
+    return page(jobs, limit)
+
+
 @router.get("/jobs/{job_id}", responses=replies(schemas.Job))
 async def get_job(
-    job_id: str, services: ServicesDep, wait: Annotated[float, Query(ge=0, le=MAX_WAIT_S)] = 0
+    job_id: str, services: ServicesDep, tenant: TenantDep, wait: Annotated[float, Query(ge=0, le=MAX_WAIT_S)] = 0
 ) -> Response:
     """`wait` holds the reply until the job ends, or for that many seconds."""
-    state = await services.queue.read_state(job_id)
+    state = await services.queue.read_state(job_id, tenant)
     pool = services.queue.pool_of(job_id)
     if state.watched:
         await pool.watch([job_id])
@@ -113,46 +151,54 @@ async def get_job(
 
 
 @router.get("/jobs/{job_id}/stream", response_class=Response, responses=replies(events=True))
-async def stream_job(job_id: str, services: ServicesDep, last_event_id: Annotated[int, Header(ge=0)] = 0) -> Response:
+async def stream_job(
+    job_id: str, services: ServicesDep, tenant: TenantDep, last_event_id: Annotated[int, Header(ge=0)] = 0
+) -> Response:
     """The events of the request's own format, from the start or after `Last-Event-ID`."""
-    return await stream_stored_job(job_id, services.queue, services.relay, last_event_id)
+    return await stream_stored_job(job_id, tenant, services.queue, services.relay, last_event_id)
 
 
 @router.post("/jobs/{job_id}/cancel", responses=replies(schemas.Job))
-async def cancel_job(job_id: str, services: ServicesDep) -> Response:
+async def cancel_job(job_id: str, services: ServicesDep, tenant: TenantDep) -> Response:
     """A job that has ended stays as it is."""
+    await services.queue.read_state(job_id, tenant)
     await services.queue.cancel(job_id)
     return JsonResponse(await services.queue.describe(job_id))
 
 
 @router.delete("/jobs/{job_id}", responses=replies(schemas.Job))
-async def delete_job(job_id: str, services: ServicesDep) -> Response:
+async def delete_job(job_id: str, services: ServicesDep, tenant: TenantDep) -> Response:
     """Cancels a job that has not ended, and erases one that has."""
-    state = await services.queue.read_state(job_id)
+    state = await services.queue.read_state(job_id, tenant)
     if not state.status.is_final:
-        return await cancel_job(job_id, services)
+        return await cancel_job(job_id, services, tenant)
     job = await services.queue.describe(job_id, state)
     await services.queue.pool_of(job_id).erase(job_id)
     return JsonResponse(job)
 
 
-async def _submit(
-    body: JobBody, services: Services, connection: Connection, idempotency_key: str | None, traceparent: str | None
-) -> str:
-    """Queue a job and return its id. A repeat returns the first one's before any work, such as fetching images."""
+async def _submit(submission: _Submission, services: Services, connection: Connection) -> tuple[str, dict[str, str]]:
+    """Queue a job, and return its id and the rate-limit headers. A repeat gets the first one's id, before any work."""
+    body, tenant, idempotency_key, traceparent, request_id = submission
     key = None
     if idempotency_key:
-        key = IdempotencyKey(idempotency_key, await services.preparer.off_loop(partial(digest_body, body)))
+        key = IdempotencyKey(tenant, idempotency_key, await services.preparer.off_loop(partial(digest_body, body)))
         if first_id := await find_job(key, services.queue):
-            return first_id
-    prepared = await connection.result_of(services.preparer.prepare(body, Lane(body.priority)))
-    job_id = await choose_job_id(key, prepared.job.id, services.queue) if key else prepared.job.id
+            return first_id, {}
+    headers = await services.limiter.count_request(tenant)
+    job, _, _ = await connection.result_of(services.preparer.prepare(body, tenant, Lane(body.priority)))
+    if key:
+        partition_ids = services.models.siblings(services.queue.pool_of(job.id).id)
+        job = replace(job, id=await choose_job_id(key, job.id, partition_ids, services.queue))
     with tracer.start_span("submit_job", context_of(traceparent)) as span:
-        job = replace(prepared.job, id=job_id, webhook_url=body.webhook_url, traceparent=traceparent_of(span))
-        await services.queue.enqueue(job)
-    services.metrics.count("tokenmill_jobs_submitted_total", lane=job.lane)
-    log.info("submit_job succeeded", extra={"fields": {"job": brief(job_id), "lane": job.lane}})
-    return job_id
+        job = replace(job, webhook_url=body.webhook_url, traceparent=traceparent_of(span))
+        headers |= await services.limiter.enqueue(job)
+    services.metrics.count("tokenmill_jobs_submitted_total", model=job.model, lane=job.lane)
+    fields = {"tenant": tenant.name, "request_id": request_id, "model": job.model, "job": brief(job.id)}
+    log.info(
+        "submit_job succeeded", extra={"fields": fields | {"lane": job.lane, "prompt_tokens": job.num_prompt_tokens}}
+    )
+    return job.id, headers
 
 
 async def _wait_for_end(watch: EndWatch, timeout_s: float, draining: asyncio.Event) -> None:

@@ -16,11 +16,13 @@ from api.jobs.batch_results import describe_batch
 from api.jobs.services import Services
 from api.prompts.served_model import ServedModel
 from api.protocols.schemas import replies
-from api.routes.dependencies import ServicesDep
+from api.routes.dependencies import ServicesDep, TenantDep
 from common.queue.batches import BatchJob
+from common.queue.jobs import total_backlog
 from common.queue.keys import pool_of
 from common.queue.recent import JobSummary, RecentJobs
 from common.queue.unserved import UnservedPool
+from common.tenants import Tenant
 
 MAX_UNFINISHED_BATCH_JOBS = 20
 NUM_NEWEST_BATCH_JOBS = 5
@@ -47,31 +49,40 @@ def page_files() -> dict[str, bytes]:
 
 @router.get("/pool", dependencies=[Depends(require_key_or_local_caller)])
 async def pool(
-    services: ServicesDep, follow: Annotated[list[str], Query(default_factory=list, max_length=MAX_FOLLOWED)]
+    services: ServicesDep,
+    tenant: TenantDep,
+    follow: Annotated[list[str], Query(default_factory=list, max_length=MAX_FOLLOWED)],
 ) -> Response:
-    """Each model's workers, queues and recent jobs, and unfinished and new batches.
+    """Each model's workers and queues, and the caller's recent jobs, and unfinished and new batches.
 
     `unserved` has the pools of other models in which jobs wait for a worker.
+    `draining` has those whose workers are still finishing their jobs.
     `followed` has the jobs and batches whose ids are given as `follow`, however old they are.
     """
     models = []
     lines = []
     followed_jobs = []
-    for model in await services.models.current():
-        queue = services.models.pools[model.id]
-        listing = await RecentJobs(queue.redis, queue.id).recent(follow)
-        models.append(await _describe(services, model, listing.jobs))
-        lines += listing.lines
-        followed_jobs += listing.followed
-    followed_jobs += await _followed_in_other_pools(services, follow)
+    for model in await services.models.current(tenant):
+        jobs = []
+        for partition in services.models.partitions[model.id]:
+            listing = await RecentJobs(services.redis, partition.id).recent(tenant, follow)
+            jobs += listing.jobs
+            lines += listing.lines
+            followed_jobs += listing.followed
+        models.append(await _describe(services, model, tenant, jobs))
+    followed_jobs += await _followed_in_other_pools(services, tenant, follow)
+    other_pools = await _other_pools(services, tenant)
 
-    batches = [await _with_lines(services, batch_job, lines) for batch_job in await _listed_batch_jobs(services)]
+    listed = await _listed_batch_jobs(services, tenant)
+    batches = [await _with_lines(services, batch_job, lines) for batch_job in listed]
     found = [await services.batch_jobs.get(id_) for id_ in dict.fromkeys(follow)]
-    followed_batches = [await _with_lines(services, batch_job, lines) for batch_job in found if batch_job]
+    owned = [batch_job for batch_job in found if batch_job and batch_job.spec.tenant in tenant.owners]
+    followed_batches = [await _with_lines(services, batch_job, lines) for batch_job in owned]
     return JsonResponse(
         {
             "models": models,
-            "unserved": await _unserved_pools(services),
+            "unserved": [other for other in other_pools if not other["workers"]],
+            "draining": [other for other in other_pools if other["workers"]],
             "batches": batches,
             "followed": {"jobs": followed_jobs, "batches": followed_batches},
         }
@@ -89,9 +100,9 @@ async def page_with_slash() -> Response:
 
 
 @router.get("/ui/models", include_in_schema=False)
-async def playground_models(services: ServicesDep) -> Response:
+async def playground_models(services: ServicesDep, tenant: TenantDep) -> Response:
     """Tell the playground which models it can use. Unlike /pool, this is for every caller who may generate."""
-    return JsonResponse([_abilities(model) for model in await services.models.current()])
+    return JsonResponse([_abilities(model) for model in await services.models.current(tenant)])
 
 
 @router.get("/ui/{name}", include_in_schema=False)
@@ -111,10 +122,9 @@ def _abilities(model: ServedModel) -> Json:
     }
 
 
-async def _describe(services: Services, model: ServedModel, jobs: list[JobSummary]) -> Json:
-    queue = services.models.pools[model.id]
-    workers = await queue.workers()
-    lanes = await queue.backlog()
+async def _describe(services: Services, model: ServedModel, tenant: Tenant, jobs: list[JobSummary]) -> Json:
+    workers = await services.models.workers(model, tenant)
+    lanes = await total_backlog(services.models.partitions[model.id])
     running_first = sorted(jobs, key=lambda job: (job.status != "running", -job.created_at))
     return _abilities(model) | {
         "workers": workers,
@@ -123,40 +133,48 @@ async def _describe(services: Services, model: ServedModel, jobs: list[JobSummar
     }
 
 
-async def _unserved_pools(services: Services) -> list[Json]:
-    """Describe the pools that have jobs, but neither a worker nor a model at this API."""
+async def _other_pools(services: Services, tenant: Tenant) -> list[Json]:
+    """Describe the pools that have jobs, but no model at this API. An admin sees all, and others those with theirs."""
+    served = {partition.id for partition in services.models.all_partitions()}
     described = []
     for pool_id in await services.queue.directory.pools():
-        if pool_id in services.models.pool_ids.values():
+        if pool_id in served or not (waiting := await UnservedPool(services.redis, pool_id).waiting_jobs()):
             continue
-        if waiting := await UnservedPool(services.redis, pool_id).waiting_jobs():
-            listing = await RecentJobs(services.redis, pool_id).recent(followed_ids=[])
+        listing = await RecentJobs(services.redis, pool_id).recent(tenant, followed_ids=[])
+        jobs = [job for job in listing.jobs if not job.status.is_final]
+        if jobs or tenant.admin:
             described.append(
                 {
                     "pool": pool_id,
                     "model": waiting.model_id,
                     "sequences": waiting.num_sequences,
+                    "workers": waiting.num_workers,
                     "expires_at": waiting.fails_at,
-                    "jobs": [job for job in listing.jobs if not job.status.is_final],
+                    "jobs": jobs,
                 }
             )
     return described
 
 
-async def _followed_in_other_pools(services: Services, ids: list[str]) -> list[JobSummary]:
+async def _followed_in_other_pools(services: Services, tenant: Tenant, ids: list[str]) -> list[JobSummary]:
     """Look up the followed jobs whose models this API does not serve, as after a restart with another model."""
     named_pools = {pool_id for id_ in ids if (pool_id := pool_of(id_))}
+    served = {partition.id for partition in services.models.all_partitions()}
     jobs = []
-    for pool_id in sorted(named_pools.difference(services.models.pool_ids.values())):
-        listing = await RecentJobs(services.redis, pool_id).recent(ids)
-        jobs += listing.followed
+    for pool_id in sorted(named_pools - served):
+        if await services.queue.may_exist(pool_id):
+            listing = await RecentJobs(services.redis, pool_id).recent(tenant, ids)
+            jobs += listing.followed
     return jobs
 
 
-async def _listed_batch_jobs(services: Services) -> list[BatchJob]:
-    """List the oldest batches that are unfinished, and the newest of all."""
-    unfinished = sorted(await services.batch_jobs.unfinished(), key=lambda batch_job: batch_job.spec.created_at)
-    newest = await services.batch_jobs.newest(NUM_NEWEST_BATCH_JOBS)
+async def _listed_batch_jobs(services: Services, tenant: Tenant) -> list[BatchJob]:
+    """List a tenant's oldest batches that are unfinished, and its newest of all."""
+    owned = [
+        batch_job for batch_job in await services.batch_jobs.unfinished() if batch_job.spec.tenant in tenant.owners
+    ]
+    unfinished = sorted(owned, key=lambda batch_job: batch_job.spec.created_at)
+    newest = await services.batch_jobs.newest(tenant, NUM_NEWEST_BATCH_JOBS)
     by_id = {batch_job.id: batch_job for batch_job in unfinished[:MAX_UNFINISHED_BATCH_JOBS] + newest}
     return list(by_id.values())
 

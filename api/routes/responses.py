@@ -14,7 +14,7 @@ from api.jobs.streaming import stream_stored_job
 from api.protocols.openai.responses.reply import ResponsesReplyFormat, refusal_events
 from api.protocols.openai.responses.request import ResponsesBody
 from api.protocols.schemas import OpenAiError, replies
-from api.routes.dependencies import RequestLogDep, ServicesDep
+from api.routes.dependencies import RequestLogDep, ServicesDep, TenantDep
 from api.routes.route_classes import JsonRoute, LoggedRoute
 from api.telemetry.request_log import RequestLog
 from common.queue.messages import Lane
@@ -41,39 +41,42 @@ async def responses(body: ResponsesBody, services: ServicesDep, request_log: Req
 
 
 @router.post("/v1/responses/input_tokens")
-async def count_input_tokens(body: ResponsesBody, services: ServicesDep) -> Response:
-    return JsonResponse({"object": "response.input_tokens", "input_tokens": await services.preparer.count_tokens(body)})
+async def count_input_tokens(body: ResponsesBody, services: ServicesDep, tenant: TenantDep) -> Response:
+    return JsonResponse(
+        {"object": "response.input_tokens", "input_tokens": await services.preparer.count_tokens(body, tenant)}
+    )
 
 
 @router.get("/v1/responses/{response_id}", responses=replies(Json, events=True, error=OpenAiError))
 async def get_response(
     response_id: str,
     services: ServicesDep,
+    tenant: TenantDep,
     stream: bool = False,
     starting_after: Annotated[int, Query(ge=-1)] = -1,
 ) -> Response:
     """The response as it is now, or its events after the `sequence_number` in `starting_after`."""
-    job_id = await services.responses.find(response_id)
+    job_id = await services.responses.find(response_id, tenant)
     if stream:
-        return await stream_stored_job(job_id, services.queue, services.relay, last_event_id=starting_after + 1)
+        return await stream_stored_job(job_id, tenant, services.queue, services.relay, last_event_id=starting_after + 1)
     await services.queue.pool_of(job_id).watch([job_id])
     return JsonResponse(await services.responses.describe(job_id))
 
 
 @router.post("/v1/responses/{response_id}/cancel")
-async def cancel_response(response_id: str, services: ServicesDep) -> Response:
+async def cancel_response(response_id: str, services: ServicesDep, tenant: TenantDep) -> Response:
     """One that has ended stays as it is."""
-    job_id = await services.responses.find(response_id)
-    if (await services.queue.read_state(job_id)).watched:
+    job_id = await services.responses.find(response_id, tenant)
+    if (await services.queue.read_state(job_id, tenant)).watched:
         raise invalid("only a `background` response can be cancelled: to end any other, close its connection")
     await services.queue.cancel(job_id)
     return JsonResponse(await services.responses.describe(job_id))
 
 
 @router.delete("/v1/responses/{response_id}")
-async def delete_response(response_id: str, services: ServicesDep) -> Response:
+async def delete_response(response_id: str, services: ServicesDep, tenant: TenantDep) -> Response:
     """Cancels it too, if it has not ended."""
-    job_id = await services.responses.find(response_id)
+    job_id = await services.responses.find(response_id, tenant)
     await services.queue.cancel(job_id)
     await services.queue.pool_of(job_id).erase(job_id)
     return JsonResponse({"id": response_id, "object": "response", "deleted": True})
@@ -83,12 +86,13 @@ async def delete_response(response_id: str, services: ServicesDep) -> Response:
 async def list_input_items(
     response_id: str,
     services: ServicesDep,
+    tenant: TenantDep,
     after: str | None = None,
     limit: Annotated[int, Query(ge=1, le=100)] = 20,
     order: Literal["asc", "desc"] = "desc",
 ) -> Response:
     """Its input, with the input and output of the responses that it goes on from."""
-    items = await services.responses.input_items(await services.responses.find(response_id))
+    items = await services.responses.input_items(await services.responses.find(response_id, tenant))
     if order == "desc":
         items.reverse()
     if after is not None:
@@ -104,15 +108,19 @@ async def list_input_items(
 
 
 async def _submit(body: ResponsesBody, services: Services, request_log: RequestLog, connection: Connection) -> Response:
-    prepared = await connection.result_of(services.preparer.prepare(body, Lane.BACKGROUND))
+    tenant = request_log.tenant
+    request_log.headers |= await services.limiter.count_request(tenant)
+    prepared = await connection.result_of(services.preparer.prepare(body, tenant, Lane.BACKGROUND))
     job = replace(prepared.job, traceparent=request_log.traceparent)
-    await services.queue.enqueue(job)
-    services.metrics.count("tokenmill_jobs_submitted_total", lane=job.lane)
-    request_log.submitted(job.id)
+    request_log.headers |= await services.limiter.enqueue(job)
+    services.metrics.count("tokenmill_jobs_submitted_total", model=job.model, lane=job.lane)
+    request_log.submitted(job)
     if body.stream:
-        return await stream_stored_job(job.id, services.queue, services.relay)
+        return await stream_stored_job(job.id, tenant, services.queue, services.relay)
     assert isinstance(prepared.reply_format, ResponsesReplyFormat)
-    return JsonResponse(prepared.reply_format.stream(job.id).response(), headers={"x-job-id": job.id})
+    return JsonResponse(
+        prepared.reply_format.stream(job.id).response(), headers=request_log.headers | {"x-job-id": job.id}
+    )
 
 
 router.include_router(logged)

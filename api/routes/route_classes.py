@@ -8,6 +8,7 @@ from fastapi import Request, Response
 from fastapi.routing import APIRoute
 
 from api.errors import from_problems
+from api.http.auth import tenant_of
 from api.http.body import ValidatedRequest, limit_body, parse_body, read_body
 from api.jobs.services import Services
 from api.jobs.text_limit import check_text, requests_in
@@ -53,7 +54,7 @@ class JsonRoute(APIRoute):
         classify_request(data)  # sets a context variable, by which all later steps choose their threads
         parsed = await _run_by_size(partial(parse_body, data), services)
         if len(data) > services.settings.payload_limit:
-            await check_text(parsed, requests_in(parsed), services)
+            await check_text(parsed, requests_in(parsed), services, tenant_of(request))
         self.note_body(request, parsed)
         return ValidatedRequest(request, data, await _run_by_size(partial(self._validate, parsed), services))
 
@@ -73,7 +74,7 @@ class LoggedRoute(JsonRoute):
 
         async def log_and_handle(request: Request) -> Response:
             services: Services = request.app.state.services
-            request.state.request_log = RequestLog(self.name, request.headers.get("traceparent"), services.metrics)
+            request.state.request_log = RequestLog(self.name, request.headers, tenant_of(request), services.metrics)
             return await handle(request)
 
         return log_and_handle

@@ -1,6 +1,5 @@
 """What is served, and whether it is well."""
 
-from itertools import chain
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
@@ -8,20 +7,22 @@ from fastapi.responses import PlainTextResponse
 
 from api.errors import ApiError
 from api.http.anthropic_errors import is_anthropic
+from api.http.auth import may_see_tenants
 from api.http.json import Json
 from api.http.responses import JsonResponse
+from api.jobs.registry import ids_by_name, usable_by
 from api.jobs.services import Services
 from api.prompts.names import choose_model
 from api.prompts.served_model import ServedModel
 from api.protocols.anthropic import models as anthropic_models
 from api.protocols.anthropic.request import MessagesBody
 from api.protocols.schemas import OpenAiError, replies
-from api.routes.dependencies import ServicesDep
+from api.routes.dependencies import ServicesDep, TenantDep
 from common import VERSION
 from common.errors import ErrorType
 from common.generation import Task
-from common.queue.messages import WorkerStatus
 from common.redis.pool import urgently
+from common.tenants import Tenant
 
 PROBE_PATHS = "/health", "/ping", "/", "/live"
 
@@ -35,7 +36,7 @@ router = APIRouter(tags=["Status"], responses=replies())
 async def health(services: ServicesDep) -> Response:
     """200 when each model has a worker that is ready."""
     with services.outages.tolerated(), urgently():
-        if all(await _workers_by_model(services)):
+        if all([await pool.workers() for pool in services.models.pools.values()]):
             return Response()
     raise ApiError(ErrorType.HEALTHCHECK, "unhealthy")
 
@@ -45,24 +46,27 @@ async def health(services: ServicesDep) -> Response:
 async def live(services: ServicesDep) -> Response:
     """200 when the API reaches Redis, even with no worker."""
     with urgently():
-        await services.redis.ping()
+        await services.queue.directory.redis.ping()
     return Response()
 
 
 @router.get("/workers")
-async def workers(services: ServicesDep) -> Response:
-    by_model = await _workers_by_model(services)
-    return JsonResponse(list(chain.from_iterable(by_model)))
+async def workers(services: ServicesDep, tenant: TenantDep) -> Response:
+    usable = await services.models.current(tenant)
+    return JsonResponse([worker for model in usable for worker in await services.models.workers(model, tenant)])
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
-async def metrics(services: ServicesDep) -> Response:
-    return Response(await services.exporter.scrape(), media_type="text/plain; version=0.0.4")
+async def metrics(request: Request, services: ServicesDep) -> Response:
+    page = await services.exporter.scrape(with_tenants=may_see_tenants(request))
+    return Response(page, media_type="text/plain; version=0.0.4")
 
 
 @router.get("/info")
-async def info(services: ServicesDep, name: Annotated[str | None, Query(alias="model")] = None) -> Response:
-    model = await services.models.find(name)
+async def info(
+    services: ServicesDep, tenant: TenantDep, name: Annotated[str | None, Query(alias="model")] = None
+) -> Response:
+    model = await services.models.find(name, tenant)
     settings = model.settings
     pooling = model.pooling
     return JsonResponse(
@@ -91,17 +95,17 @@ async def info(services: ServicesDep, name: Annotated[str | None, Query(alias="m
 
 
 @router.get("/v1/models", responses=replies(error=OpenAiError))
-async def models(request: Request, services: ServicesDep) -> Response:
+async def models(request: Request, services: ServicesDep, tenant: TenantDep) -> Response:
     """In Anthropic's form, if the request has the `anthropic-version` header."""
-    by_name = await _models_by_name(services)
+    by_name = await _models_by_name(services, tenant)
     if is_anthropic(request.scope):
         return JsonResponse(anthropic_models.list_models(by_name))
     return JsonResponse({"object": "list", "data": [_describe_name(name, model) for name, model in by_name.items()]})
 
 
 @router.get("/v1/models/{name:path}", responses=replies(error=OpenAiError))
-async def one_model(name: str, request: Request, services: ServicesDep) -> Response:
-    by_name = await _models_by_name(services)
+async def one_model(name: str, request: Request, services: ServicesDep, tenant: TenantDep) -> Response:
+    by_name = await _models_by_name(services, tenant)
     names = {served: served for served in by_name}
     if is_anthropic(request.scope):
         served_name = choose_model(name, names, MessagesBody.default_model_prefixes)
@@ -110,11 +114,11 @@ async def one_model(name: str, request: Request, services: ServicesDep) -> Respo
     return JsonResponse(_describe_name(served_name, by_name[served_name]))
 
 
-async def _models_by_name(services: Services) -> dict[str, ServedModel]:
+async def _models_by_name(services: Services, tenant: Tenant) -> dict[str, ServedModel]:
     served = services.models.loaded
     with services.outages.tolerated():  # without Redis, only the adapters are missing
         served = await services.models.current()
-    return {name: model for model in served for name in (*model.names, *model.adapters)}
+    return {name: model for model in usable_by(tenant, served) for name in ids_by_name([model], tenant)}
 
 
 def _describe_name(name: str, model: ServedModel) -> Json:
@@ -126,7 +130,3 @@ def _describe_name(name: str, model: ServedModel) -> Json:
         "task": model.task,
         "parent": model.id if name in model.adapters else None,
     }
-
-
-async def _workers_by_model(services: Services) -> list[list[WorkerStatus]]:
-    return [await pool.workers() for pool in services.models.pools.values()]

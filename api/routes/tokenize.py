@@ -16,15 +16,15 @@ from api.protocols import schemas
 from api.protocols.openai.chat_request import ChatBody
 from api.protocols.schemas import replies
 from api.protocols.tgi.generate_request import GenerateBody
-from api.routes.dependencies import ServicesDep
+from api.routes.dependencies import ServicesDep, TenantDep
 from api.routes.route_classes import JsonRoute
 
 router = APIRouter(route_class=JsonRoute, tags=["Tokenize"])
 
 
 @router.post("/tokenize", responses=replies(list[schemas.Piece]))
-async def tokenize(body: GenerateBody, services: ServicesDep) -> Response:
-    model = await services.models.find_for(body, any_task=True)
+async def tokenize(body: GenerateBody, services: ServicesDep, tenant: TenantDep) -> Response:
+    model = await services.models.find_for(body, tenant, any_task=True)
     files = await services.preparer.fetch_images(RawPrompts([body.inputs], "inputs"), model)
 
     def respond() -> Response:
@@ -37,8 +37,8 @@ async def tokenize(body: GenerateBody, services: ServicesDep) -> Response:
 
 
 @router.post("/chat_tokenize", responses=replies(schemas.ChatPieces))
-async def chat_tokenize(body: ChatBody, services: ServicesDep) -> Response:
-    model = await services.models.find_for(body)
+async def chat_tokenize(body: ChatBody, services: ServicesDep, tenant: TenantDep) -> Response:
+    model = await services.models.find_for(body, tenant)
     conversation = await services.preparer.off_loop(body.translate_prompt)
     files = await services.preparer.fetch_images(conversation, model)
 

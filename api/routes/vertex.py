@@ -21,6 +21,8 @@ from api.routes.dependencies import RequestLogDep, ServicesDep
 from api.routes.route_classes import LoggedRoute
 from api.telemetry.request_log import RequestLog
 
+SHARED_HEADERS = "x-job-id", "x-request-id", "x-ratelimit-"
+
 router = APIRouter(route_class=LoggedRoute, tags=["Generate"])
 Instance = Annotated[GenerateBody | ChatBody, by_prompt_field(GenerateBody, ChatBody)]
 
@@ -42,7 +44,7 @@ async def vertex(body: VertexBody, services: ServicesDep, request_log: RequestLo
     async def respond(connection: Connection) -> None:
         logs = [request_log]
         for _ in body.instances[1:]:
-            logs.append(RequestLog("vertex", request.headers.get("traceparent"), services.metrics))
+            logs.append(RequestLog("vertex", request.headers, request_log.tenant, services.metrics))
         predicting = [
             _predict(instance, services, log, connection) for instance, log in zip(body.instances, logs, strict=True)
         ]
@@ -52,7 +54,7 @@ async def vertex(body: VertexBody, services: ServicesDep, request_log: RequestLo
             raise errors[0]
         headers = request_log.headers
         if len(logs) > 1:  # the first one's counts and times would pass for those of all
-            headers = {"x-job-id": headers["x-job-id"]}
+            headers = {name: value for name, value in headers.items() if name.startswith(SHARED_HEADERS)}
         await connection.respond(JsonResponse({"predictions": predictions}, headers=headers))
 
     return DeferredResponse(respond)

@@ -2,15 +2,16 @@
 
 import asyncio
 import secrets
-from collections import defaultdict
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 
 from common.queue.batches import BatchJob, BatchStore
-from common.queue.jobs import Backlog, JobQueue
+from common.queue.jobs import Backlog, JobQueue, total_backlog
 from common.queue.messages import Lane, WorkerStatus
 from common.queue.reporting import Reporting
+from common.queue.usage import Ledger
 from common.redis.connection import Outages
-from common.redis.subscriber import Subscriber
+from common.redis.subscriber import Subscriptions
 from common.telemetry.metrics import Metrics, label_text, sample_line
 
 REPORTER_TERM_S = 90  # longer than the time between two scrapes
@@ -35,38 +36,44 @@ class Exporter:
     """Joins this API's metrics with those that the workers left in Redis. One API at a time reports on the workers."""
 
     def __init__(
-        self, metrics: Metrics, pools_by_model: Mapping[str, JobQueue], tasks: Mapping[str, str], batch_jobs: BatchStore
+        self,
+        metrics: Metrics,
+        partitions: Mapping[str, Sequence[JobQueue]],
+        tasks: Mapping[str, str],
+        batch_jobs: BatchStore,
     ) -> None:
         self._reporter_id = secrets.token_hex(8)
         self._metrics = metrics
-        self._pools_by_model = pools_by_model
+        self._partitions = partitions
         self._tasks = tasks
         self._batch_jobs = batch_jobs
-        self._reporting = {model_id: Reporting(pool.redis, pool.id) for model_id, pool in pools_by_model.items()}
+        self._reporting = {model_id: Reporting(pool.redis, pool.id) for model_id, (pool, *_) in partitions.items()}
 
     async def stay_present(self, outages: Outages, until: asyncio.Event) -> None:
         """Show Redis that this API can be scraped. Once it drains or dies, the next one that is scraped reports."""
-        subscriber = Subscriber(self._batch_jobs.redis, outages)
+        subscriptions = Subscriptions(self._batch_jobs.redis, outages)
         for reporting in self._reporting.values():
-            subscriber.subscribe(reporting.channel(self._reporter_id), _Silence())
+            subscriptions.subscribe(reporting.channel(self._reporter_id), _Silence())
         async with asyncio.TaskGroup() as tasks:
-            listening = tasks.create_task(subscriber.run())
+            listening = tasks.create_task(subscriptions.run())
             await until.wait()
             listening.cancel()
         await asyncio.Future()  # a background task that returns is taken to have failed
 
-    async def scrape(self) -> str:
+    async def scrape(self, *, with_tenants: bool) -> str:
         gauges = _Gauges()
         batch_jobs = await self._batch_jobs.unfinished()
-        for model_id, pool in self._pools_by_model.items():
+        for model_id, partitions in self._partitions.items():
             sums, is_reporter = await self._reporting[model_id].take_metrics(self._reporter_id, REPORTER_TERM_S)
-            self._metrics.add(sums)
-            lanes = await pool.backlog()
+            self._metrics.add(sums, model_id)
+            lanes = await total_backlog(partitions)
             gauges.set("tokenmill_model_info", 1, model=model_id, task=self._tasks[model_id])
             _set_queue_gauges(gauges, model_id, lanes, batch_jobs)
             if is_reporter:
-                _set_worker_gauges(gauges, model_id, lanes, await pool.workers())
-        return "\n".join([*self._metrics.lines(), *gauges.lines(), ""])
+                _set_worker_gauges(gauges, model_id, lanes, await partitions[0].workers())
+            if with_tenants:
+                await _set_tenant_gauges(gauges, model_id, partitions)
+        return "\n".join([*self._metrics.lines(with_tenants=with_tenants), *gauges.lines(), ""])
 
 
 class _Silence:
@@ -115,3 +122,12 @@ def _set_worker_gauges(gauges: _Gauges, model: str, lanes: dict[Lane, Backlog], 
     gauges.set("tgi_batch_max_total_tokens", capacity, model=model)
     gauges.set("tokenmill_kv_cache_usage", used / capacity if capacity else 0, model=model)
     gauges.set("tokenmill_workers", len(workers), model=model)
+
+
+async def _set_tenant_gauges(gauges: _Gauges, model: str, partitions: Sequence[JobQueue]) -> None:
+    for lane in Lane:
+        depths: Counter[str] = Counter()
+        for partition in partitions:
+            depths.update(await Ledger(partition.redis, partition.id).sequences_by_tenant(lane))
+        for tenant, depth in depths.items():
+            gauges.set("tokenmill_tenant_queue_depth", depth, model=model, tenant=tenant, lane=lane)

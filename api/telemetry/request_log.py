@@ -1,19 +1,21 @@
 """Records each direct request: its timing headers, its metrics, its span and its one line in the log."""
 
 import logging
+import re
+import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from opentelemetry import trace
 
 from api.errors import ApiError
 from common.errors import ErrorType
-from common.generation import GenerationRequest
-from common.queue.jobs import JobState
+from common.queue.jobs import JobState, NewJob
 from common.queue.keys import brief
 from common.telemetry.metrics import Metrics
 from common.telemetry.tracing import context_of, traceparent_of, tracer
+from common.tenants import Tenant
 
 FAILURE_LABELS = {
     ErrorType.OVERLOADED: "overloaded",
@@ -30,33 +32,42 @@ DURATION_METRICS = {
     "inference_time": "tgi_request_inference_duration",
     "time_per_token": "tgi_request_mean_time_per_token_duration",
 }
+REQUEST_ID = re.compile(r"[ -~]{1,200}")
 
 log = logging.getLogger(__name__)
+
+
+def request_id_of(headers: Mapping[str, str]) -> str:
+    """Return the caller's `X-Request-Id`, or a new one if it has none that is fit for a header and a log."""
+    given = headers.get("x-request-id", "")
+    return given if REQUEST_ID.fullmatch(given) else secrets.token_hex(16)
 
 
 class RequestLog:
     """One request's record, opened before its body is read. It never sees a prompt's text, so it cannot log any."""
 
-    def __init__(self, name: str, traceparent: str | None, metrics: Metrics) -> None:
-        self.headers: dict[str, str] = {}
+    def __init__(self, name: str, request_headers: Mapping[str, str], tenant: Tenant, metrics: Metrics) -> None:
+        request_id = request_id_of(request_headers)
+        self.tenant = tenant
+        self.headers = {"x-request-id": request_id}
         self._name = name
         self._metrics = metrics
         self._started_at = time.perf_counter()
-        self._span = tracer.start_span(name, context_of(traceparent), trace.SpanKind.SERVER)
+        self._span = tracer.start_span(name, context_of(request_headers.get("traceparent")), trace.SpanKind.SERVER)
         self._validating = tracer.start_span("validate", trace.set_span_in_context(self._span))
-        self._fields: dict[str, Any] = {}
+        self._fields: dict[str, Any] = {"tenant": tenant.name, "request_id": request_id}
         self._closed = False
         self.traceparent = traceparent_of(self._span)
         metrics.count("tgi_request_count")
 
-    def validated(
-        self, job_id: str, requests: Sequence[GenerationRequest], num_characters: int, compute_type: str
-    ) -> None:
+    def validated(self, job: NewJob, num_characters: int, compute_type: str) -> None:
+        requests = job.requests
         self._validating.end()
         self.headers["x-compute-type"] = compute_type
         self.headers["x-compute-characters"] = str(num_characters)
         self._fields |= {
-            "job": brief(job_id),
+            "model": job.model,
+            "job": brief(job.id),
             "seed": str(requests[0].sampling.seed),
             "validation_time": time.perf_counter() - self._started_at,
             "prompt_tokens": sum(len(request.prompt) for request in requests),
@@ -67,10 +78,18 @@ class RequestLog:
             self._metrics.observe("tgi_request_input_length", len(request.prompt))
             self._metrics.observe("tgi_request_max_new_tokens", request.max_new_tokens)
 
+    def relayed(self, num_tokens: int, first_token_at: float | None) -> None:
+        """Note what the client has had, however the request ends."""
+        self._fields["generated_tokens"] = num_tokens
+        if num_tokens and first_token_at:
+            self._fields["time_to_first_token"] = first_token_at - self._started_at
+
     def succeeded(self, num_tokens: int, num_accepted_drafts: int, state: JobState | None) -> None:
         """Close the record of a request that was answered. `state` has Redis's times, if Redis could be asked."""
-        self._fields["generated_tokens"] = num_tokens
         self._record_durations(num_tokens, state)
+        self._metrics.observe(
+            "tokenmill_request_duration_seconds", self._fields["total_time"], model=self._fields["model"]
+        )
         self._metrics.count("tgi_request_success")
         if num_tokens:
             self._metrics.observe("tgi_request_generated_tokens", num_tokens)
@@ -87,9 +106,9 @@ class RequestLog:
         self.headers["x-generated-tokens"] = str(num_tokens)
         self._close("succeeded")
 
-    def submitted(self, job_id: str) -> None:
+    def submitted(self, job: NewJob) -> None:
         """Close the record of a request that goes on as a job."""
-        self._fields["job"] = brief(job_id)
+        self._fields |= {"model": job.model, "job": brief(job.id), "prompt_tokens": job.num_prompt_tokens}
         self._metrics.count("tgi_request_success")
         self._close("submitted")
 
@@ -118,6 +137,9 @@ class RequestLog:
 
     def _close(self, outcome: str) -> None:
         self._closed = True
+        labels = {"model": self._fields.get("model", ""), "status": str(self._fields.get("status", 200))}
+        self._metrics.count("tokenmill_requests_total", 1, **labels)
+        self._metrics.count("tokenmill_tenant_requests_total", 1, tenant=self.tenant.name, **labels)
         if self._validating.is_recording():
             self._validating.end()
         fields = {name: round(value, 4) if isinstance(value, float) else value for name, value in self._fields.items()}

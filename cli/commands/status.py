@@ -64,6 +64,8 @@ def _lines(status: Any) -> list[str]:
     for pool in status["unserved"]:
         lines += [_unserved_line(pool), ""]
         jobs += [_job_cells(job | {"status": "no worker"}) for job in pool["jobs"]]
+    for pool in status.get("draining", ()):
+        lines += [_printable(f"The workers of pool {pool['pool']} are finishing {pool['sequences']} sequences"), ""]
     batches = [_batch_cells(batch) for batch in status["batches"]]
     lines += _table(["Batch", "Status", "Lines", "Completed", "Failed", "Not run"], batches)
     lines += _table(["Job", "Status", "Worker", "Attempts", "Tokens", "Latest text"], jobs)

@@ -4,12 +4,14 @@ import asyncio
 import http.client
 import json
 import logging
+import secrets
 import shlex
 from collections.abc import Collection
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
+from api.http.keyring import Keyring
 from cli.flags import as_variables
 from cli.serve.erasing import erase_from_disk, erasing_regularly
 from cli.serve.placement import count_gpus, worker_settings
@@ -37,6 +39,7 @@ log = logging.getLogger(__name__)
 def run_serve(settings: ServeSettings) -> None:
     """Start Redis, the workers and the API, and keep them running until a signal comes."""
     bind(settings.hostname, settings.port).close()  # the quick checks come before a long download
+    Keyring(settings)
     if settings.ngrok:
         check_tunnel(settings)
     with ExitStack() as stack:
@@ -44,6 +47,8 @@ def run_serve(settings: ServeSettings) -> None:
         if not settings.redis_url:
             redis = stack.enter_context(private_redis(settings.data_dir))
         settings = _download_models(settings)
+        if settings.keys_file and not settings.api_key:  # we must ask the API too, and the file may have only hashes
+            settings = settings.model_copy(update={"api_key": (secrets.token_urlsafe(),)})
 
         group = stack.enter_context(ProcessGroup())
         supervisor = stack.enter_context(Supervisor(group, settings.graceful_termination_timeout))
@@ -67,9 +72,12 @@ def _download_models(settings: ServeSettings) -> ServeSettings:
     if settings.redis_url:
         checkpoints = asyncio.run(_checkpoints_of_pools(settings))
     else:
-        checkpoints = [Checkpoint.find(*model, settings.trust_remote_code) for model in settings.models]
+        checkpoints = [
+            Checkpoint.find(id_, revision, settings.for_model(id_).trust_remote_code)
+            for id_, revision in settings.models
+        ]
     for checkpoint in checkpoints:
-        checkpoint.whole.fetch_weights(settings.weights_cache_override)
+        checkpoint.whole.fetch_weights(settings.for_model(checkpoint.model_id).weights_cache_override)
     return settings.model_copy(update={"model_id": tuple(map(_pinned_id, checkpoints))})
 
 
@@ -80,7 +88,9 @@ def _pinned_id(checkpoint: Checkpoint) -> str:
 async def _checkpoints_of_pools(settings: ServeSettings) -> list[Checkpoint]:
     """Find each model at the commit that the other users of this Redis have agreed on."""
     async with await connect(settings.redis_url) as redis:
-        return [await agreed_checkpoint(redis, *model, settings) for model in settings.models]
+        return [
+            await agreed_checkpoint(redis, id_, revision, settings.for_model(id_)) for id_, revision in settings.models
+        ]
 
 
 def _start_redis(supervisor: Supervisor, redis: PrivateRedis) -> None:
@@ -117,7 +127,7 @@ def _served_tasks(settings: ServeSettings) -> list[str]:
 
 def _ask_api(settings: ServeSettings, path: str) -> Any:
     """Return the API's reply, or None if it gives none or an error."""
-    headers = {"authorization": f"Bearer {settings.api_key}".encode()}
+    headers = {"authorization": f"Bearer {settings.api_key[0]}".encode()} if settings.api_key else {}
     try:
         with closing(http.client.HTTPConnection(local_host(settings.hostname), settings.port, timeout=1)) as connection:
             connection.request("GET", path, headers=headers)
@@ -138,6 +148,6 @@ def ready_message(settings: ServeSettings, tasks: Collection[str] = ()) -> str:
 
     route, body = EXAMPLES[next((task for task in EXAMPLES if task in tasks), Task.GENERATE)]
     curl = shlex.join(["curl", "-N", url + route, "-H", "Content-Type: application/json", "-d", json.dumps(body)])
-    if settings.api_key:
+    if settings.needs_key:
         curl += ' -H "Authorization: Bearer $API_KEY"'
     return f"Ready: {model_ids} at {url} ({', '.join(links)}). Try: {curl}"

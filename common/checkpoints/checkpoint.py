@@ -51,11 +51,11 @@ class Checkpoint:
         return found._as_whole_model()
 
     @classmethod
-    def find_adapter(cls, model_id: str, revision: str | None) -> "Checkpoint":
-        """Find one of --lora-adapters, without its base."""
-        found = cls._locate(model_id, revision, "--lora-adapters")
+    def find_adapter(cls, model_id: str, revision: str | None, flag: str = "--lora-adapters") -> "Checkpoint":
+        """Find an adapter, without its base. `flag` is the option by which the user named it."""
+        found = cls._locate(model_id, revision, flag)
         if not found.settings("adapter_config.json"):
-            raise StartupError(f"{model_id} has no adapter_config.json: give --lora-adapters one that peft has saved")
+            raise StartupError(f"{model_id} has no adapter_config.json: give {flag} one that peft has saved")
         return replace(found, is_adapter=True)
 
     @classmethod

@@ -7,10 +7,10 @@ from hashlib import blake2b
 STEP = 16
 
 
-def prefix_hashes(tokens: Sequence[int]) -> list[str]:
-    """Hash the prefixes of some tokens, longest first."""
+def prefix_hashes(tokens: Sequence[int], cache_salt: str | None = None) -> list[str]:
+    """Hash the prefixes of some tokens, longest first. As in the prefix cache, only equal salts match."""
     data = memoryview(array("I", tokens))
-    hasher = blake2b(digest_size=12)
+    hasher = blake2b((cache_salt or "").encode(), digest_size=12)
     hashes = []
     start = 0
     for end in _prefix_lengths(len(tokens)):
@@ -20,13 +20,13 @@ def prefix_hashes(tokens: Sequence[int]) -> list[str]:
     return hashes[::-1]
 
 
-def hints(prompt: Sequence[int], output: Sequence[int]) -> list[str]:
+def hints(prompt: Sequence[int], output: Sequence[int], cache_salt: str | None = None) -> list[str]:
     """Return the hashes by which a finished sequence's cache can be found.
 
     Its output may be tokenized differently when it comes back, so its prompt alone gets a hash too.
     """
-    of_prompt = prefix_hashes(prompt)[:1]
-    of_whole = prefix_hashes([*prompt, *output])[:1]
+    of_prompt = prefix_hashes(prompt, cache_salt)[:1]
+    of_whole = prefix_hashes([*prompt, *output], cache_salt)[:1]
     return list({*of_prompt, *of_whole})
 
 

@@ -15,10 +15,12 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
-from common.queue.files import StoreFull
 from common.queue.keys import Key, is_id
 from common.queue.keyspace import BYTES_PER_CALL, ITEMS_PER_CALL, Keyspace
+from common.queue.listing import Index, walk
 from common.queue.messages import encode
+from common.queue.refusals import raise_if_refused
+from common.tenants import DEFAULT_NAME, Tenant
 
 ID_PREFIX = "batch_"
 # By prompt field.
@@ -72,6 +74,8 @@ class BatchSpec(Struct, frozen=True):
     pools: dict[str, str]  # by model id: what the API that took it served, the default first
     secret: str  # the ids of its jobs and files follow from this
     webhook_url: str | None = None
+    tenant: str = DEFAULT_NAME
+    served_names: dict[str, str] = {}  # by model id: the name under which another model may take its place
 
 
 class BatchLine(Struct, frozen=True, array_like=True):
@@ -128,19 +132,28 @@ def _warn_of_damage(batch_id: str) -> None:
 
 
 class BatchStore(Keyspace):
-    async def create(self, batch_id: str, spec: BatchSpec, ttl_s: int, size: int, max_total_bytes: int) -> None:
+    async def create(
+        self,
+        batch_id: str,
+        spec: BatchSpec,
+        ttl_s: int,
+        size: int,
+        max_total_bytes: int,
+        max_tenant_bytes: int | None = None,
+    ) -> None:
         """Create a batch job. Until it ends, its input's `size` and its answers count towards the files' bytes."""
-        is_created = await self._run(
+        outcome = await self._run(
             "batch_create",
             batch_id=batch_id,
+            tenant=spec.tenant,
             spec=encode(spec),
             ttl_s=str(ttl_s),
             input_bytes=size,
             max_total_bytes=float(max_total_bytes),
+            max_tenant_bytes=max_tenant_bytes,
             new_work=True,
         )
-        if not is_created:
-            raise StoreFull
+        raise_if_refused(outcome)
 
     async def may_work_on(self, batch: BatchJob, pools: Mapping[str, str]) -> bool:
         """Say whether an API that serves these `pools` may work on a batch job, for now."""
@@ -160,9 +173,10 @@ class BatchStore(Keyspace):
         fields = {name.decode(): value.decode() for name, value in stored.items()}
         return BatchJob(batch_id, spec, BatchStatus(fields["status"]), fields)
 
-    async def newest(self, count: int, after: str | None = None) -> list[BatchJob]:
+    async def newest(self, tenant: Tenant, count: int, after: str | None = None) -> list[BatchJob]:
         """List up to `count` batch jobs, newest first, from the one that follows `after`. Forget any that expired."""
-        ids = (id_ async for page in self._walk(Key.BATCHES, after, newest_first=True) for id_ in page)
+        indexes = [Index(self, self.index_key(Key.BATCHES, owner)) for owner in tenant.owners]
+        ids = (id_ async for page in walk(indexes, after, newest_first=True) for id_ in page)
         batches: list[BatchJob] = []
         gone = []
         async for batch_id in ids:
@@ -174,7 +188,8 @@ class BatchStore(Keyspace):
             if len(batches) == count:
                 break
         if gone:
-            await self.redis.zrem(self.key(Key.BATCHES), *gone)
+            for index in indexes:
+                await self.redis.zrem(index.key, *gone)
         return batches
 
     async def unfinished(self) -> list[BatchJob]:

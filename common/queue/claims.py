@@ -21,6 +21,7 @@ from common.queue.logs import LogReader
 from common.queue.messages import Generated, Lane, WorkerStatus, encode
 from common.queue.requests import SharedValues, decode_request
 from common.queue.scripts import by_name
+from common.tenants import DEFAULT_NAME
 
 GONE = -1  # step.lua's answer for a sequence that is no longer this worker's
 
@@ -45,6 +46,8 @@ class Claim:
     records: list[bytes] = field(default_factory=list)  # of `generated`, all kept: Redis may lose its last writes
     num_stored: int = 0  # of `records`
     ending: list[str] | str | None = None  # the hints that it leaves when it finishes, or why it failed
+    num_cached: int = 0  # of its prompt's tokens, once it has finished
+    tenant: str = DEFAULT_NAME
 
     @property
     def id(self) -> str:
@@ -69,7 +72,10 @@ class Claim:
         self.generated.append(token.id)
         self.records.append(encode(Generated(self.index, token)))
         if token.finish:
-            self.ending = [] if self.request.pooling else hints(self.request.prompt, self.inherited + self.generated)
+            request = self.request
+            output = self.inherited + self.generated
+            self.ending = [] if request.pooling else hints(request.prompt, output, request.cache_salt)
+            self.num_cached = token.finish.cached_tokens
 
     def fail(self, why: str) -> None:
         self.ending = why
@@ -121,8 +127,8 @@ class WorkerQueue(LogReader):
             flags=json.loads(pool["flags"]),
         )
 
-    async def claim(self, interactive: Budget, background: Budget) -> tuple[list[Claim], bool]:
-        """Claim as many sequences as the budgets allow. Return them, and whether more may be waiting."""
+    async def claim(self, interactive: Budget, background: Budget) -> tuple[list[Claim], set[Lane]]:
+        """Claim as many sequences as the budgets allow. Return them, and the lanes in which more may be waiting."""
         fence = secrets.token_hex(8)  # not a counter, which could repeat after Redis loses its last writes
         budgets = {Lane.INTERACTIVE: interactive._asdict(), Lane.BACKGROUND: background._asdict()}
         shared = dict(self._shared)  # so that none is freed during the call
@@ -131,7 +137,7 @@ class WorkerQueue(LogReader):
             await self._run("claim", worker_id=self.worker_id, fence=fence, budgets=budgets, has_shared=has_shared)
         )
         claims = [self._decode_claim(by_name(sequence), fence) for sequence in reply["claims"]]
-        return claims, bool(reply["more_may_wait"])
+        return claims, {Lane(lane.decode()) for lane in reply["lanes_left"]}
 
     def _decode_claim(self, sequence: dict[str, Any], fence: str) -> Claim:
         job_id = sequence["job_id"].decode()
@@ -151,6 +157,7 @@ class WorkerQueue(LogReader):
             queued_at=int(sequence["created_ms"]) / 1000,
             traceparent=sequence["traceparent"].decode(),
             shared=shared,
+            tenant=sequence["tenant"].decode(),
         )
 
     async def store(self, claims: Sequence[Claim], *, renew: bool = False) -> list[Claim]:
@@ -160,7 +167,9 @@ class WorkerQueue(LogReader):
         for claim in claims:
             position = claim.num_inherited + claim.num_stored
             new_events = claim.records[claim.num_stored :]
-            updates.append((claim.job_id, str(claim.index), claim.fence, position, len(new_events), claim.ending))
+            updates.append(
+                (claim.job_id, str(claim.index), claim.fence, position, len(new_events), claim.num_cached, claim.ending)
+            )
             events += new_events
         counts = await self._run("step", worker_id=self.worker_id, renew=renew, updates=updates, events=events)
 
@@ -182,6 +191,12 @@ class WorkerQueue(LogReader):
             for key, amount in sums.items():
                 pipeline.hincrbyfloat(self.key(Key.METRICS), key, amount)
             await pipeline.execute()
+
+    async def has_overdue_work(self) -> bool:
+        return bool(await self._run("overdue"))
+
+    async def worker_ids(self) -> list[str]:
+        return [id_.decode() for id_ in await self.redis.zrange(self.key(Key.WORKERS), 0, -1)]
 
     async def reap(self) -> int:
         """Release the leases of workers whose connection has closed. Return how many others are connected."""

@@ -10,13 +10,12 @@ from redis.exceptions import RedisError
 
 from common.queue.keys import Key, is_id
 from common.queue.keyspace import BYTES_PER_CALL, Keyspace
+from common.queue.listing import Index, walk
 from common.queue.messages import encode
+from common.queue.refusals import raise_if_refused
+from common.tenants import DEFAULT_NAME, Tenant
 
 ID_PREFIX = "file-"
-
-
-class StoreFull(Exception):
-    pass
 
 
 class File(Struct, frozen=True):
@@ -26,6 +25,7 @@ class File(Struct, frozen=True):
     bytes: int
     created_at: int
     expires_at: int
+    tenant: str = DEFAULT_NAME
 
 
 class Staged(NamedTuple):
@@ -39,17 +39,20 @@ _decode = msgspec.msgpack.Decoder(File).decode
 
 
 class FileStore(Keyspace):
-    async def upload(self, file: File, chunks: AsyncIterable[bytes], max_total_bytes: int) -> None:
-        """Store a user's file. If it would not fit, raise StoreFull before any of it is written."""
-        has_room = await self._run(
+    async def upload(
+        self, file: File, chunks: AsyncIterable[bytes], max_total_bytes: int, max_tenant_bytes: int | None = None
+    ) -> None:
+        """Store a user's file. If it would not fit, raise StoreFull or TooManyBytes before any of it is written."""
+        outcome = await self._run(
             "file_reserve",
             file_id=file.id,
+            tenant=file.tenant,
             file_bytes=file.bytes,
             max_total_bytes=float(max_total_bytes),
+            max_tenant_bytes=max_tenant_bytes,
             new_work=True,
         )
-        if not has_room:
-            raise StoreFull
+        raise_if_refused(outcome)
         try:
             await self.add(file, await self.stage(chunks, new_work=True))
         except Exception:
@@ -76,6 +79,7 @@ class FileStore(Keyspace):
         await self._run(
             "file_add",
             file_id=file.id,
+            tenant=file.tenant,
             staged_id=content.id,
             record=encode(file),
             file_bytes=file.bytes,
@@ -88,10 +92,13 @@ class FileStore(Keyspace):
         record = await self.redis.get(self.key(Key.FILE, file_id))
         return _decode(record) if record else None
 
-    async def listed(self, count: int, after: str | None, purpose: str | None, *, newest_first: bool) -> list[File]:
+    async def listed(
+        self, tenant: Tenant, count: int, after: str | None, purpose: str | None, *, newest_first: bool
+    ) -> list[File]:
         """List up to `count` files, from the one that follows `after`. A `purpose` of None stands for any."""
         files: list[File] = []
-        async for ids in self._walk(Key.FILES, after, newest_first=newest_first):
+        indexes = [Index(self, self.index_key(Key.FILES, owner)) for owner in tenant.owners]
+        async for ids in walk(indexes, after, newest_first=newest_first):
             records = await self.redis.mget([self.key(Key.FILE, id_) for id_ in ids])
             stored = [_decode(record) for record in records if record]
             files += [file for file in stored if purpose in (None, file.purpose)]
@@ -105,6 +112,10 @@ class FileStore(Keyspace):
         while chunk := await self.redis.lindex(self.key(Key.FILE_CHUNKS, file.id), index):
             yield chunk
             index += 1
+
+    async def sweep(self) -> None:
+        """Stop counting expired files, which would keep their tenants from storing jobs."""
+        await self._run("file_sweep")
 
     async def delete(self, file: File) -> None:
         await self._run("file_delete", file_id=file.id)

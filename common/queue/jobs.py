@@ -1,11 +1,10 @@
 """The API's side of a pool's queue: adding jobs, reading them and ending them."""
 
-import json
 from collections.abc import AsyncIterable, Iterable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from common.generation import GenerationRequest
 from common.queue.affinity import prefix_hashes
@@ -15,28 +14,24 @@ from common.queue.keys import Key
 from common.queue.keyspace import BYTES_PER_CALL
 from common.queue.logs import LogReader
 from common.queue.messages import Aborted, Event, Lane, Status, WorkerStatus, decode_worker_status, encode
+from common.queue.refusals import raise_if_refused
 from common.queue.requests import encode_requests
 from common.queue.scripts import by_name
+from common.tenants import DEFAULT_NAME, SOLE_TENANT, Tenant
 
 # Until its log outgrows that, a job's output counts as this many bytes a token, for no more than this many tokens.
 EVENT_BYTES = 48
 RESERVED_TOKENS = 1024
 
 TIME_FIELDS = "created", "started", "ended", "watched_until"
-STATE_FIELDS = "status", "worker", "attempts", "lane", "size", "webhook", "bytes", *TIME_FIELDS
-
-
-class QueueFull(Exception):
-    pass
-
-
-class StoreFull(QueueFull):
-    """It is the limit on bytes that a job would exceed."""
+STATE_FIELDS = "status", "worker", "attempts", "lane", "size", "webhook", "bytes", "tenant", "model", *TIME_FIELDS
 
 
 class Limits(NamedTuple):
     sequences: int  # in the job's lane; for each live worker, if that is the interactive one
     bytes: int  # of all jobs, finished ones included
+    tenant_sequences: int | None = None  # what other partitions leave of the tenant's own limits
+    tenant_bytes: int | None = None
 
 
 class Backlog(NamedTuple):
@@ -57,6 +52,15 @@ class NewJob:
     traceparent: str = ""
     batch_id: str | None = None  # the batch job that it is a line of
     kept_input: KeptInput | None = None  # for later jobs to go on from. With it, even a direct request is kept
+    tenant: Tenant = SOLE_TENANT
+    model: str = ""  # the name under which its usage is counted
+    has_output: bool = True  # or else its tokens only carry vectors or scores
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        """A prompt counts once, however many choices it has."""
+        prompts = {id(request.prompt): request.prompt for request in self.requests}
+        return sum(map(len, prompts.values()))
 
 
 class Unserved(NamedTuple):
@@ -81,6 +85,8 @@ class JobState:
     log_length: int
     num_bytes: int  # of its log and its reply format
     unserved: Unserved | None
+    tenant: str
+    model: str | None
 
 
 @dataclass(frozen=True)
@@ -133,11 +139,18 @@ class JobQueue(LogReader, ChainReader):
             traceparent=job.traceparent,
             batch_id=job.batch_id,
             is_direct=job.watched,
+            tenant=job.tenant.name,
+            weight=None if job.tenant.is_alone else job.tenant.weight,
+            model=job.model,
+            has_output=job.has_output,
             scores_prompt=any(request.score_prompt or request.pooling for request in job.requests),
             request_bytes=encoded.num_bytes + staged.image_bytes,
             output_bytes=sum(map(_estimate_output_bytes, job.requests)),
             max_sequences=float(limits.sequences),
             max_bytes=float(limits.bytes),
+            tenant_byte_limit=job.tenant.max_stored_bytes,
+            max_tenant_sequences=limits.tenant_sequences,
+            max_tenant_bytes=limits.tenant_bytes,
             sequences=_describe_sequences(job.requests),
             requests=encoded.records,
             shared=encoded.shared,
@@ -151,35 +164,23 @@ class JobQueue(LogReader, ChainReader):
         outcome = await try_to_add()
         while outcome == b"again":
             outcome = await try_to_add()
-        if outcome == b"full":
-            raise QueueFull
-        if outcome == b"no space":
-            raise StoreFull
+        raise_if_refused(outcome)
 
     async def read_state(self, job_id: str) -> JobState | None:
         """Read a job without its log. Return None if there is no such job."""
         reply = by_name(await self._run("read", job_id=job_id, fields=STATE_FIELDS))
-        fields = dict(zip(STATE_FIELDS, reply["values"], strict=True))
-        if fields["status"] is None:
-            return None
         unserved = None
         if "fails_at_ms" in reply:
             unserved = Unserved(_text(reply["model_id"]), reply["fails_at_ms"] / 1000)
-        return JobState(
-            status=Status(fields["status"].decode()),
-            lane=Lane(fields["lane"].decode()),
-            num_sequences=int(fields["size"]),
-            attempts=int(fields["attempts"]),
-            worker=_text(fields["worker"]),
-            webhook_url=_text(fields["webhook"]),
-            watched=fields["watched_until"] is not None,
-            created_at=_seconds(fields["created"]) or 0.0,
-            started_at=_seconds(fields["started"]),
-            ended_at=_seconds(fields["ended"]),
-            log_length=reply["log_length"],
-            num_bytes=int(fields["bytes"]),
-            unserved=unserved,
-        )
+        return _decode_state(reply["values"], reply["log_length"], unserved)
+
+    async def read_states(self, job_ids: Sequence[str]) -> list[JobState | None]:
+        """Read many jobs at once, without looking at their logs or at the pool's workers."""
+        async with self.redis.pipeline(transaction=False) as pipeline:
+            for job_id in job_ids:
+                pipeline.hmget(self.key(Key.JOB, job_id), STATE_FIELDS)
+            rows = await pipeline.execute()
+        return [_decode_state(values, log_length=0, unserved=None) for values in rows]
 
     async def read_reply_format(self, job_id: str) -> bytes | None:
         reply_format: bytes | None = await self.redis.hget(self.key(Key.JOB, job_id), "dialect")
@@ -226,19 +227,46 @@ class JobQueue(LogReader, ChainReader):
             backlogs[lane] = Backlog(reply["depth"], reply["unclaimed"], age_s=reply["age_ms"] / 1000)
         return backlogs
 
-    async def worker_limits(self) -> tuple[int | None, tuple[str, ...]]:
-        """Return the most tokens that the workers take in a sequence, and their adapters' names.
-
-        While there is no worker, these are the last ones'. Before the first, the limit is None.
-        """
-        stored_limit, stored_adapters = await self.redis.hmget(self.key(Key.POOL), "max_total_tokens", "adapters")
-        max_total_tokens = int(stored_limit) if stored_limit else None
-        adapter_names = tuple(json.loads(stored_adapters or "{}"))
-        return max_total_tokens, adapter_names
+    async def route(self, prefix_hashes: Sequence[str], proposed: int) -> int:
+        """Return the number of the partition that a prompt's last turn went to, or else the proposed one."""
+        return int(await self._run("route", prefix_hashes=prefix_hashes, partition=proposed))
 
     async def workers(self) -> list[WorkerStatus]:
         statuses = map(decode_worker_status, await self._run("workers"))
         return sorted(statuses, key=lambda worker: worker.id)
+
+
+async def total_backlog(partitions: Sequence[JobQueue]) -> dict[Lane, Backlog]:
+    """Measure a pool's lanes over all its partitions."""
+    measured = [await partition.backlog() for partition in partitions]
+    totals = {}
+    for lane in Lane:
+        depths, unclaimed, ages_s = zip(*(lanes[lane] for lanes in measured), strict=True)
+        totals[lane] = Backlog(sum(depths), sum(unclaimed), max(ages_s))
+    return totals
+
+
+def _decode_state(values: Sequence[Any], log_length: int, unserved: Unserved | None) -> JobState | None:
+    fields = dict(zip(STATE_FIELDS, values, strict=True))
+    if fields["status"] is None:
+        return None
+    return JobState(
+        status=Status(fields["status"].decode()),
+        lane=Lane(fields["lane"].decode()),
+        num_sequences=int(fields["size"]),
+        attempts=int(fields["attempts"]),
+        worker=_text(fields["worker"]),
+        webhook_url=_text(fields["webhook"]),
+        watched=fields["watched_until"] is not None,
+        created_at=_seconds(fields["created"]) or 0.0,
+        started_at=_seconds(fields["started"]),
+        ended_at=_seconds(fields["ended"]),
+        log_length=log_length,
+        num_bytes=int(fields["bytes"]),
+        unserved=unserved,
+        tenant=_text(fields["tenant"]) or DEFAULT_NAME,
+        model=_text(fields["model"]),
+    )
 
 
 def _describe_sequences(requests: list[GenerationRequest]) -> list[dict[str, object]]:
@@ -246,8 +274,9 @@ def _describe_sequences(requests: list[GenerationRequest]) -> list[dict[str, obj
     sequences: list[dict[str, object]] = []
     last_prompt = None
     for request in requests:
-        hashes = [] if request.prompt is last_prompt or request.pooling else prefix_hashes(request.prompt)
-        sequences.append({"prompt_length": len(request.prompt), "prefix_hashes": hashes})
+        repeats = request.prompt is last_prompt
+        hashes = [] if repeats or request.pooling else prefix_hashes(request.prompt, request.cache_salt)
+        sequences.append({"prompt_length": len(request.prompt), "prefix_hashes": hashes, "repeats_prompt": repeats})
         last_prompt = request.prompt
     return sequences
 

@@ -38,8 +38,25 @@ class Key(StrEnum):
     EXPIRIES = "expiries"
     DIRECT_CHARGES = "direct-charges"
     DIRECT_EXPIRIES = "direct-expiries"
+    JOBS = "jobs"
+    ROUTE = "route:"
+    ADAPTER = "adapter:"
+
+    WAITING = "waiting:"
+    LINE = "line:"
+    TURNS = "turns:"
+    SERVICE = "service:"
+    WEIGHTS = "weights"
+    OWNERS = "owners"
+    TENANTS = "tenants"
+    USAGE = "usage:"
+    TENANT_SEQUENCES = "tenant-sequences:"
+    TENANT_BYTES = "tenant-bytes"
+    TENANT_OUTPUT = "tenant-output"
 
     POOLS = "pools"
+    RETIRED_POOLS = "retired-pools"
+    RATES = "rates:"
     COMMIT = "commit:"
     IDEMPOTENCY = "idempotency:"
     TASKS = "tasks:"
@@ -88,7 +105,7 @@ def brief(job_id: str) -> str:
 
 
 def pool_of(job_id: str) -> str | None:
-    """Return a job's pool, or None if this is not a job's id, so that nothing else from a URL gets into a key."""
+    """Return a job's partition, or None if this is not a job's id, so that nothing else from a URL gets into a key."""
     match = _JOB_ID.fullmatch(job_id)
     return match[1] if match else None
 

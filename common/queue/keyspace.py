@@ -12,6 +12,8 @@ from redis.exceptions import RedisError
 from common.queue import keys
 from common.queue.keys import Key
 from common.queue.scripts import load_script, pack_arguments
+from common.redis.cluster import client_for
+from common.tenants import DEFAULT_NAME
 
 # Redis serves nobody else while it runs a call and syncs it to disk, so bulk goes in calls of about this size.
 BYTES_PER_CALL = 256 * 1024
@@ -20,13 +22,17 @@ ITEMS_PER_CALL = 256
 
 class Keyspace:
     def __init__(self, redis: Redis, id_: str = keys.SHARED) -> None:
-        self.redis: Any = redis  # redis-py's annotations do not say that its asyncio client is awaited
         self.id = id_
         self._prefix = keys.prefix(id_)
+        self.redis: Any = client_for(redis, self._prefix)  # redis-py's annotations do not say that it is awaited
         self._bulk_lock = asyncio.Lock()
 
     def key(self, key: Key, suffix: str = "") -> str:
         return f"{self._prefix}{key}{suffix}"
+
+    def index_key(self, key: Key, tenant: str) -> str:
+        """Name a tenant's own list of something."""
+        return self.key(key) if tenant == DEFAULT_NAME else self.key(key, f":{tenant}")
 
     async def _run(self, script_name: str, /, *, new_work: bool = False, **arguments: object) -> Any:
         """Run a script from lua/ with named arguments.
@@ -57,22 +63,6 @@ class Keyspace:
     async def _discard_staged(self, staged_id: str) -> None:
         with suppress(RedisError):  # then it is left to expire
             await self.redis.unlink(self.key(Key.STAGED, staged_id))
-
-    async def _walk(self, index: Key, after: str | None, *, newest_first: bool) -> AsyncIterator[list[str]]:
-        """Yield the ids in a sorted set in pages, from the one that follows `after`, if it is there."""
-        key = self.key(index)
-        rank_of = self.redis.zrevrank if newest_first else self.redis.zrank
-        start = 0
-        while True:
-            rank = await rank_of(key, after) if after else None  # ranks shift as ids come and go
-            if rank is not None:
-                start = rank + 1
-            ids = await self.redis.zrange(key, start, start + ITEMS_PER_CALL - 1, desc=newest_first)
-            if not ids:
-                return
-            yield [id_.decode() for id_ in ids]
-            after = ids[-1].decode()
-            start += len(ids) - 1  # its own rank, which the next id takes if it is deleted meanwhile
 
 
 async def _in_groups(items: AsyncIterable[bytes]) -> AsyncIterator[list[bytes]]:

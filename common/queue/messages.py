@@ -64,6 +64,8 @@ class WorkerStatus(Struct, frozen=True):
     preemptions: int
     accepted_drafts: int
     first_token_s: float | None = None  # the median wait of the interactive sequences that it has just begun
+    live_adapters: tuple[str, ...] = ()  # the keys of those that it has loaded
+    adapter_errors: dict[str, str] = {}  # why it could not load the others, by their keys
 
 
 encode = msgspec.msgpack.Encoder().encode

@@ -9,6 +9,7 @@ from common.queue.keyspace import Keyspace
 from common.queue.logs import decode_event
 from common.queue.messages import Aborted, Status
 from common.queue.scripts import by_name
+from common.tenants import Tenant
 
 SCANNED_CLAIMS = 512  # in each lane
 LISTED_CLAIMS = 12  # from each lane, beside the newest jobs
@@ -41,10 +42,11 @@ class Listing(NamedTuple):
 
 
 class RecentJobs(Keyspace):
-    async def recent(self, followed_ids: Iterable[str]) -> Listing:
-        """List the pool's jobs. Those of `followed_ids` that name none of them are left out."""
+    async def recent(self, tenant: Tenant, followed_ids: Iterable[str]) -> Listing:
+        """List a tenant's jobs. Those of `followed_ids` that name none of them are left out."""
         reply = await self._run(
             "recent",
+            owners=tenant.owners,
             followed_ids=[job_id for job_id in followed_ids if pool_of(job_id) == self.id],
             fields=SUMMARY_FIELDS,
             num_events=LISTED_EVENTS,

@@ -10,6 +10,7 @@ from redis.asyncio import Redis
 from common.checkpoints.checkpoint import Checkpoint
 from common.queue.keys import Key, digest
 from common.queue.keyspace import Keyspace
+from common.redis.cluster import client_for
 from common.redis.connection import Outages, connect
 from common.settings import Settings
 
@@ -26,7 +27,7 @@ async def agreed_checkpoint(redis: Redis, model_id: str, revision: str | None, s
         return checkpoint
 
     key = Keyspace(redis).key(Key.COMMIT, digest(f"{model_id}@{revision or 'main'}"))
-    stored = await redis.set(key, str(checkpoint.commit), nx=True, get=True, ex=KEPT_S)
+    stored = await client_for(redis, key).set(key, str(checkpoint.commit), nx=True, get=True, ex=KEPT_S)
     agreed_commit = stored.decode() if stored else checkpoint.commit
     if agreed_commit != checkpoint.commit:
         log.warning("%s has moved on, but others serve %s, so this process does too", model_id, agreed_commit)
@@ -39,7 +40,7 @@ async def agreed_checkpoint(redis: Redis, model_id: str, revision: str | None, s
 
 
 async def _renew_commit(url: str | None, key: str, commit: str) -> NoReturn:
-    redis = await connect(url)
+    redis = client_for(await connect(url), key)
     outages = Outages()
     while True:
         await asyncio.sleep(KEPT_S / 3)

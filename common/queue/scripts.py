@@ -14,8 +14,10 @@ from redis.commands.core import AsyncScript
 
 from common.queue import messages
 from common.queue.keys import Key
+from common.redis.cluster import is_cluster
+from common.tenants import DEFAULT_NAME
 
-LIBRARIES = "lib_arguments", "lib_pool", "lib_storage", "lib_jobs"  # each may use those before it
+LIBRARIES = "lib_arguments", "lib_pool", "lib_tenants", "lib_storage", "lib_jobs"  # each may use those before it
 FIRST_BLOB = 2  # its position in ARGV, after the header
 # Read at once, since at a script's first use the process may have no descriptor left to open a file.
 SOURCES = {file.name: file.read_text() for file in (files(__package__) / "lua").iterdir() if file.name.endswith(".lua")}
@@ -26,7 +28,7 @@ def load_script(redis: Redis, name: str, new_work: bool) -> AsyncScript:
     """Register a script, with the constants and the libraries put before it."""
     shebang = "#!lua" if new_work else "#!lua flags=allow-oom"
     sources = [SOURCES[f"{stem}.lua"] for stem in (*LIBRARIES, name)]
-    return redis.register_script("\n".join([shebang, *_constants(), *sources]))
+    return redis.register_script("\n".join([shebang, *_constants(redis), *sources]))
 
 
 def pack_arguments(arguments: Mapping[str, object]) -> list[bytes]:
@@ -63,12 +65,14 @@ def _is_list_of_bytes(value: object) -> TypeGuard[list[bytes]]:
     return isinstance(value, list) and len(value) > 0 and isinstance(value[0], bytes)
 
 
-def _constants() -> list[str]:
+def _constants(redis: Redis) -> list[str]:
     keys = ", ".join(f"{key.name} = KEYS[1] .. '{key}'" for key in Key)
     lanes = ", ".join(f"'{lane}'" for lane in messages.Lane)
     return [
         f"local KEY = {{{keys}}}",
         f"local LANES = {{{lanes}}}",
+        f"local IS_CLUSTER = {'true' if is_cluster(redis) else 'false'}",
+        f"local DEFAULT_TENANT = '{DEFAULT_NAME}'",
         f"local LEASE_MS = {messages.LEASE_S * 1000:.0f}",
         f"local WATCH_MS = {messages.WATCH_S * 1000:.0f}",
     ]

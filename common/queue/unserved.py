@@ -9,7 +9,8 @@ from common.queue.scripts import by_name
 class WaitingJobs(NamedTuple):
     model_id: str | None
     num_sequences: int
-    fails_at: float  # the first of them, unless a worker starts
+    num_workers: int
+    fails_at: float | None  # the first of them, if there is no worker and none starts
 
 
 class UnservedPool(Keyspace):
@@ -21,10 +22,11 @@ class UnservedPool(Keyspace):
         return bool(await self._run("sweep", model_id=model_id))
 
     async def waiting_jobs(self) -> WaitingJobs | None:
-        """Describe the jobs that wait here. Return None if there are none, or if the pool has a worker."""
+        """Describe the unfinished jobs here. Return None if there are none."""
         reply = await self._run("unserved")
         if not reply:
             return None
         fields = by_name(reply)
         model_id = fields["model_id"].decode() if fields["model_id"] else None
-        return WaitingJobs(model_id, fields["num_sequences"], fields["fails_at_ms"] / 1000)
+        fails_at = fields["fails_at_ms"] and fields["fails_at_ms"] / 1000
+        return WaitingJobs(model_id, fields["num_sequences"], fields["num_workers"], fails_at)

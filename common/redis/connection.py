@@ -17,6 +17,7 @@ from redis.exceptions import ConnectionError as ConnectionLost
 
 from common.errors import StartupError, first_line
 from common.redis.cancellable import make_cancellable
+from common.redis.cluster import Cluster, is_cluster
 from common.redis.failover import IsReplica, follow_master
 from common.redis.pool import FairPool
 from common.redis.sentinel import sentinel_pool
@@ -43,18 +44,26 @@ async def connect(url: str | None) -> Redis:
         "retry_on_error": [ConnectionLost],
     }
     try:
-        open_pool = sentinel_pool if urlsplit(url).scheme.endswith("+sentinel") else FairPool.from_url
-        redis = Redis.from_pool(open_pool(url, **options, **_tls_options(url)))
-        follow_master(redis.connection_pool)
-        make_cancellable(redis.connection_pool)
+        redis = _open(url, options | _tls_options(url))
         info = await redis.info()
     except (ValueError, TypeError) as error:
         raise StartupError("--redis-url is malformed: write it like redis://:password@host:6379/0") from error
     except RedisError as error:
         raise StartupError(f"Redis at {_address(url)} {_explain(error)}") from error
-    if problem := _why_unfit(info):
+    if problem := _why_unfit(info, is_cluster(redis)):
         await redis.aclose()
         raise StartupError(f"Redis at {_address(url)} {problem}")
+    return redis
+
+
+def _open(url: str, options: dict[str, Any]) -> Redis:
+    scheme = urlsplit(url).scheme
+    if scheme.endswith("+cluster"):
+        return Cluster(url, **options).client_for(slot=0)
+    open_pool = sentinel_pool if scheme.endswith("+sentinel") else FairPool.from_url
+    redis = Redis.from_pool(open_pool(url, **options))
+    follow_master(redis.connection_pool)
+    make_cancellable(redis.connection_pool)
     return redis
 
 
@@ -76,6 +85,8 @@ def _explain(error: RedisError) -> str:
         return f"refused a command ({first_line(error)}): give our user the ACL in docs/deployment.md"
     if isinstance(error, IsReplica):
         return "is a read-only replica: put its master, or a name that follows the master, in --redis-url"
+    if "cluster support disabled" in str(error):
+        return "is not a cluster: start --redis-url with redis://"
     # Sentinel's client keeps only the text of the errors that it met.
     if refusal := re.search(r"certificate verify failed: (.*?)\.? \(_ssl", str(error)):
         return (
@@ -85,11 +96,13 @@ def _explain(error: RedisError) -> str:
     return f"does not answer ({first_line(error)}): start it, or correct --redis-url"
 
 
-def _why_unfit(info: dict[str, Any]) -> str | None:
+def _why_unfit(info: dict[str, Any], expects_cluster: bool) -> str | None:
     """Say why a Redis cannot hold jobs, if so. This reads INFO, since hosted ones often forbid CONFIG."""
     version = str(info["redis_version"])
     if int(version.partition(".")[0]) < MIN_MAJOR_VERSION:
         return f"is version {version}: use {MIN_MAJOR_VERSION}.0 or later"
+    if info.get("cluster_enabled") and not expects_cluster:
+        return "is part of a cluster: start --redis-url with redis+cluster://"
     # The volatile-* policies are no safer: results and files have expiries.
     policy = info.get("maxmemory_policy", "noeviction")
     is_unlimited = info.get("maxmemory") == 0  # a host may hide its limit

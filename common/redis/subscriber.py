@@ -1,18 +1,20 @@
-"""All of a process's subscriptions, on one connection.
+"""All of a process's subscriptions, on one connection, or in a cluster on one for each hash slot.
 
 redis-py's PubSub lets whichever task touches it reconnect, and does not say which subscription an
 acknowledgement is for. Here one task owns the connection.
 """
 
 import asyncio
-from collections import deque
+from collections import Counter, deque
 from contextlib import suppress
 from typing import Any, NoReturn, Protocol
 
 from redis.asyncio import Redis
+from redis.exceptions import ConnectionError as ConnectionLost
 from redis.exceptions import RedisError
 from redis.exceptions import TimeoutError as RedisTimeout
 
+from common.redis.cluster import client_for, is_cluster
 from common.redis.connection import TIMEOUT_S, Outages
 
 BACKLOG_BYTES = 4 << 20
@@ -26,7 +28,38 @@ class Listener(Protocol):
         """Take a message, without blocking."""
 
 
-class Subscriber:
+class Subscriptions:
+    def __init__(self, redis: Redis, outages: Outages) -> None:
+        self._redis = redis
+        self._outages = outages
+        self._subscribers: dict[Redis, _Subscriber] = {}
+        self._has_new_subscriber = asyncio.Event()
+
+    def subscribe(self, channel: str, listener: Listener) -> None:
+        client = client_for(self._redis, channel)
+        if client not in self._subscribers:
+            self._subscribers[client] = _Subscriber(client, self._outages)
+            self._has_new_subscriber.set()
+        self._subscribers[client].subscribe(channel, listener)
+
+    def unsubscribe(self, channel: str, listener: Listener) -> None:
+        self._subscribers[client_for(self._redis, channel)].unsubscribe(channel, listener)
+
+    async def run(self) -> NoReturn:
+        """Deliver the messages of every connection."""
+        num_running = 0
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                self._has_new_subscriber.clear()
+                for subscriber in list(self._subscribers.values())[num_running:]:
+                    tasks.create_task(subscriber.run())
+                    num_running += 1
+                await self._has_new_subscriber.wait()
+
+
+class _Subscriber:
+    """The subscriptions on one connection."""
+
     def __init__(self, redis: Redis, outages: Outages) -> None:
         self._redis = redis
         self._outages = outages
@@ -34,7 +67,9 @@ class Subscriber:
         self._commands: list[tuple[bytes, ...]] = []
         self._has_commands = asyncio.Event()
         self._unconfirmed: deque[Listener] = deque()  # Redis acknowledges in order
+        self._leaving: Counter[bytes] = Counter()  # the channels whose unsubscription is not acknowledged yet
         self._heard = False
+        self._sharded = b"S" if is_cluster(redis) else b""  # starts the names of the commands
 
     def subscribe(self, channel: str, listener: Listener) -> None:
         self._listeners.setdefault(channel.encode(), set()).add(listener)
@@ -45,7 +80,8 @@ class Subscriber:
         self._listeners[name].remove(listener)
         if not self._listeners[name]:
             del self._listeners[name]
-            self._send(b"UNSUBSCRIBE", name)
+            self._leaving[name] += 1
+            self._send(self._sharded + b"UNSUBSCRIBE", name)
 
     async def run(self) -> NoReturn:
         """Deliver messages, and reconnect whenever the connection fails."""
@@ -64,13 +100,14 @@ class Subscriber:
         """Drop what was meant for the last connection, and ask for every subscription again."""
         self._commands.clear()
         self._unconfirmed.clear()
+        self._leaving.clear()
         for channel, listeners in self._listeners.items():
             for listener in listeners:
                 self._ask(channel, listener)
 
     def _ask(self, channel: bytes, listener: Listener) -> None:
         self._unconfirmed.append(listener)
-        self._send(b"SUBSCRIBE", channel)
+        self._send(self._sharded + b"SUBSCRIBE", channel)
 
     def _send(self, *command: bytes) -> None:
         self._commands.append(command)
@@ -102,12 +139,21 @@ class Subscriber:
         while True:
             reply = await connection.read_response()
             self._heard = True
-            if reply[0] == b"message":
+            if reply[0] in (b"message", b"smessage"):
                 _, channel, data = reply
                 for listener in self._listeners.get(channel, ()):
                     listener.on_message(data)
-            elif reply[0] == b"subscribe":
+            elif reply[0] in (b"subscribe", b"ssubscribe"):
                 self._unconfirmed.popleft().on_subscribed()
+            elif reply[0] in (b"unsubscribe", b"sunsubscribe"):
+                self._note_unsubscribed(reply[1])
+
+    def _note_unsubscribed(self, channel: bytes) -> None:
+        if channel not in self._leaving:  # a node ends the subscriptions of a slot that it has given away
+            raise ConnectionLost("a channel's slot has moved to another node")
+        self._leaving[channel] -= 1
+        if not self._leaving[channel]:
+            del self._leaving[channel]
 
     async def _ping(self) -> NoReturn:
         while True:

@@ -10,6 +10,7 @@ from functools import lru_cache
 
 DURATIONS = tuple(0.0001 * 1.5**power for power in range(1, 36))
 BATCH_SIZES = tuple(range(1, 1025))
+TENANT_PREFIX = "tokenmill_tenant_"  # of the series that name tenants
 ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
 
 # A sum's key has three lines: its metric's name, its labels, and its part. A part is a bucket's index or one of these.
@@ -39,10 +40,13 @@ class Metrics:
         self.sums[f"{series}{bucket}"] += 1
         self.sums[series + SUM_PART] += value
 
-    def add(self, sums: Mapping[str, float]) -> None:
-        """Add the sums that were taken from another process."""
+    def add(self, sums: Mapping[str, float], model: str) -> None:
+        """Add the sums of a model's workers. TGI's series keep the labels that its dashboards know."""
         for key, amount in sums.items():
-            self.sums[key] += amount
+            name, labels, part = key.split("\n")
+            if not name.startswith("tgi_"):
+                labels = ",".join(filter(None, [label_text({"model": model}), labels]))
+            self.sums[f"{name}\n{labels}\n{part}"] += amount
 
     def take(self) -> dict[str, float]:
         """Return the sums, and start again from zero."""
@@ -50,9 +54,11 @@ class Metrics:
         self.sums = defaultdict(float)
         return sums
 
-    def lines(self) -> Iterator[str]:
-        """Yield every metric in Prometheus's text format."""
+    def lines(self, *, with_tenants: bool = True) -> Iterator[str]:
+        """Yield the metrics in Prometheus's text format."""
         for name, series in self._by_metric().items():
+            if name.startswith(TENANT_PREFIX) and not with_tenants:
+                continue
             is_counter = any(COUNTER_PART in parts for parts in series.values())
             if is_counter:
                 yield from _counter_lines(name, series)

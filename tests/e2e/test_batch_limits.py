@@ -10,10 +10,12 @@ import pytest
 
 from api.routes.route_classes import MAX_UPLOAD_BYTES
 from common.queue.batches import BatchSpec, BatchStore
-from common.queue.files import File, FileStore, StoreFull
+from common.queue.files import File, FileStore
 from common.queue.keys import Key
 from common.queue.keyspace import BYTES_PER_CALL
+from common.queue.refusals import StoreFull
 from common.redis.connection import connect
+from common.tenants import SOLE_TENANT
 from tests.support import faults
 from tests.support.batches import CHAT, client_of, ended, line, many, read, start
 from tests.support.checkpoints import save_tiny
@@ -72,7 +74,7 @@ async def test_an_upload_counts_from_its_start_until_it_fails(redis_server):
         with pytest.raises(EOFError):
             await files.upload(first, broken_off(), 1000)
         await files.upload(second, content(), 1000)
-        assert await files.listed(9, None, None, newest_first=True) == [second]
+        assert await files.listed(SOLE_TENANT, 9, None, None, newest_first=True) == [second]
         assert not await redis.keys("*:draft:*")
 
 
@@ -86,7 +88,7 @@ async def test_the_index_of_batches_is_trimmed_and_listed_in_pages(redis_server)
         assert await redis.zcard(index) == 300
 
         await redis.delete(*(batches.key(Key.BATCH, batch_id(number)) for number in range(2, 298)))
-        listed = await batches.newest(9, after=batch_id(299))
+        listed = await batches.newest(SOLE_TENANT, 9, after=batch_id(299))
         assert [batch.id for batch in listed] == [batch_id(298), batch_id(1), batch_id(0)]
         assert await redis.zcard(index) == 4
 

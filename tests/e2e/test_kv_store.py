@@ -20,8 +20,8 @@ def ask(api):
 
 
 def read_tokens(api):
-    _, _, rest = api.http.get("/metrics").text.partition("\ntokenmill_kv_store_read_tokens_total ")
-    return float(rest.split()[0]) if rest else 0
+    _, _, rest = api.http.get("/metrics").text.partition("\ntokenmill_kv_store_read_tokens_total{")
+    return float(rest.split()[1]) if rest else 0
 
 
 def test_a_prompt_outlives_its_worker(cluster, tmp_path):

@@ -34,7 +34,7 @@ def test_metrics_have_tgi_s_names_and_are_counted_once(cluster, tiny):
         cached_tokens.append(reply["usage"]["prompt_tokens_details"]["cached_tokens"])
         api.http.post("/generate_stream", json=native())
         api.http.post("/generate", json=native(temperature=0))
-    eventually(lambda: scrape(*apis)["tokenmill_generated_tokens_total"] == 80)
+    eventually(lambda: scrape(*apis)[f'tokenmill_generated_tokens_total{{model="{tiny}"}}'] == 80)
     eventually(lambda: scrape(*apis)["tgi_request_success"] == 4)
 
     sums = scrape(*apis)
@@ -48,10 +48,11 @@ def test_metrics_have_tgi_s_names_and_are_counted_once(cluster, tiny):
         'tgi_batch_forward_duration_count{method="decode"}': 76,
         'tgi_batch_next_size_bucket{le="1"}': 4,
         f'tgi_batch_max_total_tokens{{model="{tiny}"}}': 65536,
-        'tokenmill_time_to_first_token_seconds_count{lane="interactive"}': 4,
+        f'tokenmill_time_to_first_token_seconds_count{{model="{tiny}",lane="interactive"}}': 4,
+        f'tokenmill_requests_total{{model="{tiny}",status="200"}}': 4,
     }
     assert {name: sums[name] for name in expected} == expected
-    assert sums["tokenmill_cached_prompt_tokens_total"] == sum(cached_tokens) > 0
+    assert sums[f'tokenmill_cached_prompt_tokens_total{{model="{tiny}"}}'] == sum(cached_tokens) > 0
 
     logged = [json.loads(line) for line in apis[1].log.splitlines()]
     listening = next(place for place, line in enumerate(logged) if line["message"].startswith("Listening"))

@@ -1,11 +1,12 @@
 """A whole worker with `--device cuda`, on the simulated GPU, against one on the CPU."""
 
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support.adapters import save_adapter
-from tests.support.cluster import Cluster
+from tests.support.cluster import Cluster, eventually
 from tests.support.devices import ON_GPU
 from tests.support.http import completion
 from tests.support.simulated_gpu import SimulatedGpu
@@ -54,3 +55,28 @@ def test_sampling_a_grammar_an_adapter_and_an_image(tmp_path):
             kernels, results[name] = texts_from(cluster, adapter, prepare, **settings)
             assert kernels == name
     assert results["cuda"] == results["cpu"]
+
+
+def test_graphs_follow_the_adapters_that_come_and_go(cluster, tiny, tmp_path):
+    for seed, name in enumerate(["poet", "clerk"]):
+        save_adapter(tiny, tmp_path / name, seed, r=4 + seed, target_modules=["v_proj"])
+    cluster.settings["adapter_dir"] = tmp_path
+    api = cluster.api()
+
+    def texts():
+        replies = []
+        for source in "poet", "clerk":
+            assert api.http.post("/adapters", json={"name": "tuned", "source": source}).is_success
+            body = completion("mill", model="tuned", max_tokens=4, temperature=0, logprobs=0)
+            replies += api.http.post("/v1/completions", json=body).json()["choices"][0]["logprobs"]["token_logprobs"]
+            api.http.delete("/adapters/tuned")
+            eventually(lambda: not api.workers()[0]["live_adapters"])
+        return replies
+
+    on_cpu = cluster.worker()
+    expected = texts()
+    on_cpu.signal(signal.SIGTERM)
+    on_cpu.wait()
+    cluster.worker(simulate_a_gpu, **ON_CUDA)
+    assert texts() == pytest.approx(expected, abs=1e-3)
+    assert expected[:4] != pytest.approx(expected[4:], abs=1e-3)

@@ -1,4 +1,4 @@
-"""Requests of both lanes on 3 workers and 2 APIs, beside hostile ones, while one part after another fails."""
+"""Three tenants' requests on 3 workers and 2 APIs, beside hostile ones, while one part after another fails."""
 
 import itertools
 import os
@@ -17,13 +17,15 @@ from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.cluster import Cluster, eventually
 from tests.support.hostile import HOSTILE
 from tests.support.http import chat, completion, native
-from tests.support.resuming import MODES, ResumingClient
+from tests.support.resuming import MODES, ResumingClient, count_tokens
+from tests.support.tenants import as_tenant, totals, write_keys
 
 NUM_REQUESTS = int(os.environ.get("CHAOS_REQUESTS", "36"))
 SEED = int(os.environ.get("CHAOS_SEED", "0"))
 NUM_CLIENTS = min(NUM_REQUESTS // 3, 48)
 ANSWERS_PER_FAULT = max(1, NUM_REQUESTS // 200)  # at least, or faults would come so fast that few requests end
 HOSTILE_INTERVAL_S = 2
+TENANTS = {"first": {"weight": 3}, "second": {}, "third": {"tokens_per_minute": 10**9}}
 FREEZE_S = 4  # longer than a lease
 SIGNALS = signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM
 POISON = "request", None  # one that crashes every worker that runs it
@@ -48,8 +50,9 @@ def random_request(rng, number):
 class FaultInjector:
     """Three workers and two APIs, and the faults that they and Redis suffer: each once, in random order, and again."""
 
-    def __init__(self, cluster, rng):
+    def __init__(self, cluster, keys_file, rng):
         self._cluster = cluster
+        self._keys_file = keys_file
         self._rng = rng
         self._upcoming = []
         self.workers = [self._start("worker") for _ in range(3)]
@@ -58,7 +61,9 @@ class FaultInjector:
 
     def _start(self, role):
         if role == "api":
-            return self._cluster.api(graceful_termination_timeout=0.5, max_concurrent_requests=1000)
+            settings = {"graceful_termination_timeout": 0.5, "max_concurrent_requests": 1000, "api_key": "root-key"}
+            api = self._cluster.api(faults.keeps_direct_requests, keys_file=self._keys_file, **settings)
+            return as_tenant(api, "root")
         return self._cluster.worker(
             faults.dies_after_poison_s_first_token, graceful_termination_timeout=0.5, max_batch_total_tokens=2048
         )
@@ -108,8 +113,8 @@ class FaultInjector:
 class Traffic:
     """Clients that go round the requests until they are stopped, so that every fault finds work under way."""
 
-    def __init__(self, client, requests, expected):
-        self._client = client
+    def __init__(self, clients, requests, expected):
+        self._clients = clients
         self._requests = requests
         self._expected = expected
         self._numbers = itertools.count()
@@ -120,7 +125,8 @@ class Traffic:
         while not self.stopping.is_set():
             number = next(self._numbers)
             index = number % NUM_REQUESTS
-            assert self._client.ask(number, *self._requests[index]) == self._expected[index], self._requests[index]
+            client = random.choice(self._clients)
+            assert client.ask(number, *self._requests[index]) == self._expected[index], self._requests[index]
             self.answered.add(index)
 
 
@@ -153,6 +159,19 @@ def jobs_by_attempts(redis):
     return Counter(int(count) for count in attempts if count is not None)  # a job may expire meanwhile
 
 
+def assert_usage_is_exact(api, redis, tenant, answers):
+    """Compare a tenant's usage with what its client received, and what it sent to an API that then died."""
+    keys = [key for key in redis.keys("*:job:*") if redis.hget(key, "tenant") == tenant.encode()]
+    jobs = {key.decode().rpartition(":")[2]: redis.hgetall(key) for key in keys}
+    assert answers.keys() <= jobs.keys()
+    orphans = [job for job_id, job in jobs.items() if job_id not in answers]
+    assert all(b"watched_until" in job for job in orphans)  # a submitted job is never run twice
+    num_unread = sum(int(count) for job in orphans for field, count in job.items() if field.startswith(b"logged:"))
+    usage = totals(api, tenant)
+    assert usage["requests"] == len(jobs)
+    assert usage["output_tokens"] == sum(map(count_tokens, answers.values())) + num_unread > 0
+
+
 def test_every_answer_equals_the_undisturbed_one(tmp_path, tiny, api):
     rng = random.Random(SEED)
     requests = [random_request(rng, number) for number in range(NUM_REQUESTS)]
@@ -161,14 +180,17 @@ def test_every_answer_equals_the_undisturbed_one(tmp_path, tiny, api):
         expected = list(threads.map(lambda request: ask(uuid.uuid4(), *request), requests))
 
     with Cluster(tmp_path, tiny) as cluster, ThreadPoolExecutor(NUM_CLIENTS + 1) as threads:
-        injector = FaultInjector(cluster, rng)
-        client = ResumingClient(injector.apis)
-        traffic = Traffic(client, requests, expected)
+        injector = FaultInjector(cluster, write_keys(tmp_path / "keys.toml", **TENANTS), rng)
+        clients = {name: ResumingClient(injector.apis, name) for name in TENANTS}
+        traffic = Traffic(list(clients.values()), requests, expected)
         hostile = HostileCaller(injector.apis, api, rng)
+
+        def num_resumed():
+            return sum(len(client.resumed) for client in clients.values())
 
         def faults_have_hit():
             """Tell whether every fault has happened, a job has changed workers, and a client has had to resume."""
-            if len(injector.injected) < len(FAULTS) or not client.resumed or not hostile.num_answered:
+            if len(injector.injected) < len(FAULTS) or not num_resumed() or not hostile.num_answered:
                 return False
             return max(jobs_by_attempts(cluster.redis.client)) > 1
 
@@ -192,6 +214,8 @@ def test_every_answer_equals_the_undisturbed_one(tmp_path, tiny, api):
 
         eventually(lambda: len(injector.apis[0].workers()) == 3)
         cluster.assert_clean()
+        for name, client in clients.items():
+            assert_usage_is_exact(injector.apis[0], cluster.redis.client, name, client.answers)
         print(f"\n{len(traffic.answered)} requests got the same answers through {dict(injector.injected)}.")
         print(f"{hostile.num_answered} hostile requests got the same statuses.")
-        print(f"{len(client.resumed)} were resumed. Jobs by attempts: {dict(jobs_by_attempts(cluster.redis.client))}")
+        print(f"{num_resumed()} were resumed. Jobs by attempts: {dict(jobs_by_attempts(cluster.redis.client))}")

@@ -9,7 +9,7 @@ import pytest
 
 from common.queue.keys import Key
 from common.queue.keyspace import Keyspace
-from common.redis.subscriber import Subscriber
+from common.redis.subscriber import Subscriptions
 from tests.support import faults
 from tests.support.background import run_batch
 from tests.support.cluster import Api, eventually
@@ -17,26 +17,26 @@ from tests.support.http import events, native
 
 # Something that each task calls.
 STEPS = {
-    "The subscriber": "api.jobs.relay:Subscriber._read",
+    "The subscriber": "api.jobs.relay:Subscriptions.run",
     "The renewal of watches": "common.queue.jobs:JobQueue.watch",
     "The runner of batches and webhooks": "arq:Worker._poll_iteration",
     "The keeper of pools": "api.main:keep_pools",
-    "The presence for metrics": "api.telemetry.prometheus:Subscriber._read",
+    "The presence for metrics": "api.telemetry.prometheus:Subscriptions.run",
     "The accepting of connections": "api.http.acceptor:Acceptor._next_clients",
 }
 
 
-class PresenceSubscriber(Subscriber):
-    """Has a `_read` of its own, so that it and the relay's subscriber can be spoiled apart."""
+class PresenceSubscriptions(Subscriptions):
+    """Has a `run` of its own, so that it and the relay's subscriber can be spoiled apart."""
 
-    _read = Subscriber._read
+    run = Subscriptions.run
 
 
 def failing(steps, times, error=ZeroDivisionError):
     """Have the first calls of each step raise."""
     faults.short_waits()
     mock.patch("common.system.tasks.FIRST_DELAY_S", 0.001).start()
-    mock.patch("api.telemetry.prometheus.Subscriber", PresenceSubscriber).start()
+    mock.patch("api.telemetry.prometheus.Subscriptions", PresenceSubscriptions).start()
 
     def spoil(step):
         real = pkgutil.resolve_name(step)

@@ -211,6 +211,7 @@ class Cluster:
     def assert_clean(self):
         """Check that no queue entry, channel, KV page or job without an expiry is left, and no traceback is logged."""
         client = self.redis.client
+        eventually(lambda: not client.keys("*:tenant-sequences:*"))
         for queue in client.scan_iter("*:queue:*"):
             eventually(lambda queue=queue: client.xlen(queue) == 0)
             assert all(group["pending"] == 0 for group in client.xinfo_groups(queue))

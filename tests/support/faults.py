@@ -158,6 +158,12 @@ def starves_soon():
     _override(background_turns, STARVATION_S=0.5, TURN_S=0.25)
 
 
+def keeps_direct_requests():
+    from api.jobs import preparer
+
+    _override(preparer, DIRECT_TTL_S=86_400)
+
+
 def short_waits():
     """Cut the API's waits from half a minute to seconds, and from seconds to less."""
     from api.background import batches, runner, webhooks

@@ -81,7 +81,7 @@ class Engine:
         self.last_step: StepReport | None = None
         self.store: KvStore | None = None  # it is made for the scheduler, and so is set afterwards
         self.draft_model = DraftModel(draft_model, model, share_prefixes) if draft_model else None
-        self._adapter_numbers = {name: number for number, name in enumerate([None, *adapters])}
+        self.adapter_numbers = {name: number for number, name in enumerate([None, *adapters])}
         self._drafter = drafter
         self._sampling_kernel = load_sampling_kernel(model.placement, model.vocab_size)
         self._states: dict[str, RequestState] = {}
@@ -118,7 +118,7 @@ class Engine:
 
         `constraint` is the request's grammar, compiled and past those tokens. `mm_inputs` is its images, encoded.
         """
-        if failure := check_request(request, len(generated), mm_inputs, self.model, self._adapter_numbers):
+        if failure := check_request(request, len(generated), mm_inputs, self.model, self.adapter_numbers):
             return failure
         try:
             rules = self._rules.rules_of(request)
@@ -129,7 +129,7 @@ class Engine:
         max_new_tokens = min(request.max_new_tokens, capacity.max_length - len(request.prompt))
         request = replace(request, max_new_tokens=max_new_tokens)
 
-        sequence = SequenceState(id_, list(request.prompt), priority, self._adapter_numbers[request.adapter])
+        sequence = SequenceState(id_, list(request.prompt), priority, self.adapter_numbers[request.adapter])
         closer = ThoughtCloser(request.thinking_budget, self.vocabulary) if request.thinking_budget else None
         mask = TokenMask(request, rules, constraint, self._mask_threads, closer)
         self._states[id_] = RequestState(sequence, request, generated, self.vocabulary, mask, mm_inputs, capacity)

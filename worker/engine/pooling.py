@@ -65,6 +65,8 @@ class PoolingEngine:
         for number, (layout, (start, end)) in enumerate(zip(request.pooling, bounds, strict=True)):
             spans = [range(layout.length)] if self._takes_whole_inputs else []
             sequence = SequenceState(id_, request.prompt[start:end], priority, spans=spans)
+            if request.cache_salt:
+                sequence.salt(0, request.cache_salt.encode())
             if 0 < self.model.capacity.steady_length < layout.length:  # its keys have other RoPE frequencies
                 sequence.salt(0, b"length %d" % layout.length)
             state.unfinished[sequence] = _Input(number, layout)

@@ -1,7 +1,7 @@
 """The operations that every set of kernels implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
 import torch
@@ -60,6 +60,9 @@ class Kernels(ABC):
     def dtype_of(self, layer: Linear) -> torch.dtype:
         """Return the type in which a layer computes, which its `out` must have."""
         return torch.float32 if layer.in_float32 else self.dtype
+
+    def forget(self, forwards: Collection[Callable[[ForwardBatch], None]]) -> None:  # noqa: B027
+        """Drop any recordings of functions that `run` will not be given again, with the memory that they hold."""
 
     def run_once(self, operations: Callable[[], None]) -> None:
         """Run some operations at once, outside any forward pass."""

@@ -26,6 +26,7 @@ from worker.engine.pooling import PoolingEngine
 from worker.engine.sampling.grammar import Grammars
 from worker.engine.store.folder import ChunkFolder
 from worker.kernels.choice import choose_device, torch_threads
+from worker.loading.adapter_slots import AdapterSlots
 from worker.loading.cache_size import default_batch_size
 from worker.loading.decoder import DecoderSource, dtype_name, precision_name
 from worker.loading.draft_model import DEFAULT_NUM_DRAFTS, load_draft_decoder, with_room_for
@@ -61,6 +62,7 @@ class LoadedEngine:
     dtype: str
     adapters: dict[str, str]  # a digest of each one's identity, by its name
     paces_prompts: bool = False  # their chunks are sized by time, and not by the operator
+    adapter_slots: AdapterSlots | None = None  # if it can take adapters
 
 
 class _ModelFiles(NamedTuple):
@@ -127,9 +129,18 @@ def _load_generating(checkpoint: Checkpoint, config: Any, settings: WorkerSettin
         engine.store = build_kv_store(engine, store_folder, numbers, list(adapter_digests.values()))
     elif store_folder:
         log.warning("--kv-store has no effect, since the model runs without paged attention")
-    paces_prompts = engine.model.placement.kernels == "cpu" and not settings.max_batch_prefill_tokens
+    adapter_slots = None
+    if isinstance(runner, Decoder | TensorParallelRunner):
+        adapter_slots = AdapterSlots(engine, runner, settings.adapter_dir)
     return LoadedEngine(
-        engine, grammars, model.encode_images, checkpoint.model_id, model.precision_name, adapter_digests, paces_prompts
+        engine,
+        grammars,
+        model.encode_images,
+        checkpoint.model_id,
+        model.precision_name,
+        adapter_digests,
+        paces_prompts=engine.model.placement.kernels == "cpu" and not settings.max_batch_prefill_tokens,
+        adapter_slots=adapter_slots,
     )
 
 

@@ -4,8 +4,9 @@ An adapter adds `x @ A.T @ B.T` to a projection. All adapters' A matrices for a 
 B matrices, so two grouped GEMMs (shrink and expand, as in Punica's SGMV) serve the whole batch.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -27,6 +28,17 @@ BLOCKS_MULTIPLE = 4  # the number of blocks is rounded up to this, so that fewer
 EMPTY_BLOCK = (0, 0, 0)
 
 
+class _LoraWeights(NamedTuple):
+    """One adapter's weights for one projection. The rank is 0 if the adapter leaves it alone."""
+
+    lora_a: Tensor  # [rank, inputs]
+    lora_b: Tensor  # [outputs, rank]
+
+    @property
+    def rank(self) -> int:
+        return len(self.lora_a)
+
+
 class StackedLora(NamedTuple):
     """Every adapter's LoRA weights for one projection. Member 0 is zeros, for the rows that have no adapter."""
 
@@ -34,6 +46,7 @@ class StackedLora(NamedTuple):
     lora_b: Linear
     rank: int  # the largest of any adapter. The others are padded with zeros
     num_outputs: int
+    members: Mapping[int, _LoraWeights]  # on the host, by adapter, to be stacked again when those change
 
 
 def check_adapters(adapters: Sequence[Adapter], adaptable: Iterable[str]) -> None:
@@ -45,21 +58,31 @@ def check_adapters(adapters: Sequence[Adapter], adaptable: Iterable[str]) -> Non
             raise adapter.refusal(f"changes {unsupported[0]}")
 
 
+def check_shapes(adapter: Adapter, pieces: Iterable[WeightSlice]) -> None:
+    """Refuse an adapter that was trained on a model of other sizes."""
+    for piece in pieces:
+        _read_piece(adapter, piece)
+
+
 def load_lora(adapters: Sequence[Adapter], pieces: list[WeightSlice], kernels: Kernels) -> StackedLora | None:
     """Load the adapters' weights for a projection, if any of them changes it."""
-    weights = [_read_projection(adapter, pieces) for adapter in adapters]
-    return _stack(weights, kernels) if any(weight.rank for weight in weights) else None
+    members = {number: _read_projection(adapter, pieces) for number, adapter in enumerate(adapters, start=1)}
+    return _stack(members, len(adapters), kernels)
 
 
-class _LoraWeights(NamedTuple):
-    """One adapter's weights for one projection. The rank is 0 if the adapter leaves it alone."""
-
-    lora_a: Tensor  # [rank, inputs]
-    lora_b: Tensor  # [outputs, rank]
-
-    @property
-    def rank(self) -> int:
-        return len(self.lora_a)
+def with_adapter(
+    lora: StackedLora | None,
+    number: int,
+    adapter: Adapter | None,
+    pieces: list[WeightSlice],
+    num_slots: int,
+    kernels: Kernels,
+) -> StackedLora | None:
+    """Return a projection's weights with one adapter put in, or with None, taken out."""
+    members = {other: weights for other, weights in lora.members.items() if other != number} if lora else {}
+    if adapter:
+        members[number] = _read_projection(adapter, pieces)
+    return _stack(members, num_slots, kernels)
 
 
 def _read_projection(adapter: Adapter, pieces: list[WeightSlice]) -> _LoraWeights:
@@ -83,17 +106,22 @@ def _read_piece(adapter: Adapter, piece: WeightSlice) -> _LoraWeights:
     return _LoraWeights(lora_a, piece.part.take(lora_b))
 
 
-def _stack(weights: list[_LoraWeights], kernels: Kernels) -> StackedLora:
-    """Pad the adapters' weights to one rank, and stack them after a member of zeros."""
+def _stack(members: Mapping[int, _LoraWeights], num_slots: int, kernels: Kernels) -> StackedLora | None:
+    """Pad the adapters' weights to one rank, and stack them by number. Every other member is zeros."""
+    members = {number: weights for number, weights in members.items() if weights.rank}
+    if not members:
+        return None
 
-    def prepare(matrices: list[Tensor]) -> Linear:
-        members = [torch.zeros_like(matrices[0]), *matrices]
-        return kernels.prepare(Linear(torch.cat(members), num_members=len(members)))
+    def prepare(matrices: dict[int, Tensor]) -> Linear:
+        zeros = torch.zeros_like(next(iter(matrices.values())))
+        stacked = torch.cat([matrices.get(number, zeros) for number in range(1 + num_slots)])
+        return kernels.prepare(Linear(stacked, num_members=1 + num_slots))
 
-    rank = max(weight.rank for weight in weights)
-    padded_a = [pad(weight.lora_a, (0, 0, 0, rank - weight.rank)) for weight in weights]
-    padded_b = [pad(weight.lora_b, (0, rank - weight.rank)) for weight in weights]
-    return StackedLora(prepare(padded_a), prepare(padded_b), rank, num_outputs=len(padded_b[0]))
+    rank = max(weights.rank for weights in members.values())
+    padded_a = {number: pad(weights.lora_a, (0, 0, 0, rank - weights.rank)) for number, weights in members.items()}
+    padded_b = {number: pad(weights.lora_b, (0, rank - weights.rank)) for number, weights in members.items()}
+    num_outputs = len(next(iter(padded_b.values())))
+    return StackedLora(prepare(padded_a), prepare(padded_b), rank, num_outputs, members)
 
 
 class LoraBatch:
@@ -129,13 +157,27 @@ class LoraBatch:
 
     def apply(self, x: Tensor, projection: Linear, lora: StackedLora, num_blocks: int, only_logit_rows: bool) -> Linear:
         """Compute what the adapters add for `x`, and return the projection with that as a bias for each row."""
+        self._multiply(x, lora, num_blocks, only_logit_rows)
+        return replace(projection, row_bias=self._expanded_for(x, lora))
+
+    def warm_up(self, loras: Iterable[StackedLora]) -> None:
+        """Compile the products for each shape of weights, so that no step waits for that."""
+        kernels = self._kernels
+        num_blocks = self.fill([Chunk([0], start=0, pages=[0], adapter=1)])
+        by_shape = {(_num_inputs(lora), lora.rank, lora.num_outputs): lora for lora in loras}
+        for lora in by_shape.values():
+            x = torch.zeros(1, _num_inputs(lora), dtype=kernels.dtype, device=kernels.device)
+            kernels.run_once(partial(self._multiply, x, lora, num_blocks, only_logit_rows=False))
+
+    def _multiply(self, x: Tensor, lora: StackedLora, num_blocks: int, only_logit_rows: bool) -> None:
         shrunk = self._shrunk[: len(x) * lora.rank].view(len(x), -1)
-        expanded = self._expanded[: len(x) * lora.num_outputs].view(len(x), -1)
         table_index = 1 if only_logit_rows else 0
         blocks = Blocks(self._block_tables[table_index, :num_blocks], most_rows=len(x))
         self._kernels.linear(x, lora.lora_a, shrunk, blocks=blocks)
-        self._kernels.linear(shrunk, lora.lora_b, expanded, blocks=blocks)
-        return replace(projection, row_bias=expanded)
+        self._kernels.linear(shrunk, lora.lora_b, self._expanded_for(x, lora), blocks=blocks)
+
+    def _expanded_for(self, x: Tensor, lora: StackedLora) -> Tensor:
+        return self._expanded[: len(x) * lora.num_outputs].view(len(x), -1)
 
     def _cut_into_blocks(self, chunks: Sequence[Chunk], row_counts: list[int]) -> list[tuple[int, int, int]]:
         """List an adapter, a first row and a number of rows for each block. Neighbouring chunks may share a block."""
@@ -149,3 +191,7 @@ class LoraBatch:
                 blocks.append((adapter, first_row, min(block_rows, end - first_row)))
             start = end
         return blocks
+
+
+def _num_inputs(lora: StackedLora) -> int:
+    return next(iter(lora.members.values())).lora_a.shape[1]

@@ -3,24 +3,27 @@
 Start at `Decoder._forward`. Families differ only in their spec and their parameters.
 """
 
-from collections.abc import Sequence
-from functools import cache, partial
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from common.errors import StartupError, first_line
 from worker.kernels.batch import Chunk, ForwardBatch
 from worker.kernels.batch_buffers import BatchBuffers
 from worker.kernels.interface import Kernels
 from worker.kernels.memory import reserve
 from worker.kernels.operands import Norm
 from worker.kernels.transfers import send
+from worker.models.adapters import LoraBatch, StackedLora, check_adapters, check_shapes, with_adapter
 from worker.models.forward_pass import DecoderMemory, ForwardPass
 from worker.models.interface import Capacity, Placement
 from worker.models.layers.block import Block
 from worker.models.parameters import Parameters
 from worker.models.spec.model import ModelSpec
 from worker.models.split import VocabSplit
+from worker.weights.lora import Adapter
 
 
 class Decoder:
@@ -70,7 +73,7 @@ class Decoder:
         )
 
         # The kernels know a recorded pass by its function, so the same options must give the same function.
-        self._forward_with = cache(lambda *options: partial(self._forward, *options))
+        self._passes: dict[tuple[bool, int], Callable[[ForwardBatch], None]] = {}
 
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
         """Write the step's inputs to their buffers, run or replay `_forward`, and return the logits."""
@@ -90,7 +93,10 @@ class Decoder:
             self._feed_sampled_tokens(self._batch)
         self.memory.positions.fill(self._batch)
         num_lora_blocks = lora_batch.fill(chunks) if lora_batch else 0
-        kernels.run(self._forward_with(has_input_embeddings, num_lora_blocks), self._batch)
+        options = has_input_embeddings, num_lora_blocks
+        if options not in self._passes:
+            self._passes[options] = partial(self._forward, *options)
+        kernels.run(self._passes[options], self._batch)
 
         logits = self._logits[:num_logits]
         if not self.spec.has_head:
@@ -230,6 +236,41 @@ class Decoder:
         if any(chunk.adapter for chunk in chunks):  # each number of their blocks would need graphs of its own
             return chunks, 0
         return chunks, next((size for size in self.padded_sizes if size >= num_tokens), 0)
+
+    def check_adapter(self, adapter: Adapter) -> None:
+        """Refuse an adapter that `set_adapter` could not take. This changes nothing, so any thread may call it."""
+        pieces = [piece for projection in self.parameters.adaptable for piece in projection.pieces]
+        check_adapters([adapter], [piece.name for piece in pieces])
+        check_shapes(adapter, pieces)
+
+    def set_adapter(self, number: int, adapter: Adapter | None) -> None:
+        """Give a number to an adapter, or with None, free it. If any shard cannot, none changes, and all raise."""
+        kernels = self.kernels
+        projections = self.parameters.adaptable
+        cause = None
+        try:
+            loras, lora_batch = self._stack_with(number, adapter)
+        except (RuntimeError, MemoryError, StartupError) as error:
+            cause = first_line(error)
+        if not kernels.shard.all_reduce_min(int(cause is None)):
+            raise StartupError(f"its weights cannot be put on the device: {cause or 'another shard has failed'}")
+
+        stale = [options for options in self._passes if options[1]]  # their recordings point at the old weights
+        kernels.forget([self._passes.pop(options) for options in stale])
+        self.memory.lora_batch = lora_batch
+        for projection, lora in zip(projections, loras, strict=True):
+            projection.lora = lora
+
+    def _stack_with(self, number: int, adapter: Adapter | None) -> tuple[list[StackedLora | None], LoraBatch | None]:
+        projections = self.parameters.adaptable
+        num_slots = max([number, *(max(each.lora.members) for each in projections if each.lora)])
+        loras = [with_adapter(each.lora, number, adapter, each.pieces, num_slots, self.kernels) for each in projections]
+        used = [lora for lora in loras if lora]
+        if not used:
+            return loras, None
+        lora_batch = LoraBatch(used, self.kernels, self.capacity)
+        lora_batch.warm_up(used)
+        return loras, lora_batch
 
     def final_states(self) -> Tensor:
         """Return the head's input in the last pass, a row for each row of logits."""

@@ -38,6 +38,11 @@ class Parameters:
         return [self.per_layer_embedding.projection, *of_layers] if self.per_layer_embedding else of_layers
 
     @property
+    def adaptable(self) -> list[Projection]:
+        """The projections that a LoRA adapter may change, which are all but the routed experts."""
+        return [projection for projection in self.projections if not projection.top_k]
+
+    @property
     def caches(self) -> list[LayerCache]:
         return [cache for layer in self.layers for cache in layer.caches]
 

@@ -1,18 +1,19 @@
 """Runs each step on all ranks: rank 0 broadcasts the step's chunks, and every rank runs its shard on them."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, distributed
 
-from common.errors import first_line
+from common.errors import StartupError, first_line
 from worker.kernels.batch import Chunk
 from worker.models.cache import CacheKind
 from worker.models.cache_pools import WORD, pools_of
 from worker.models.decoder import Decoder
 from worker.parallel.group import TensorParallelGroup
+from worker.weights.lora import Adapter
 
 
 class CacheCopy(NamedTuple):
@@ -23,7 +24,12 @@ class CacheCopy(NamedTuple):
     num_incoming_words: int = 0  # for each rank; 0 if the pages go to rank 0
 
 
-Step = Sequence[Chunk] | CacheCopy
+class AdapterChange(NamedTuple):
+    number: int
+    adapter: Adapter | None
+
+
+Step = Sequence[Chunk] | CacheCopy | AdapterChange
 EMPTY_STEP: Step = ()  # tells the other ranks to stop
 
 
@@ -45,6 +51,10 @@ class TensorParallelRunner:
         step = [chunk._replace(context=None) for chunk in chunks]
         with self.on_all_ranks(step):
             return self.decoder.forward(step)
+
+    def set_adapter(self, number: int, adapter: Adapter | None) -> None:
+        with self.on_all_ranks(AdapterChange(number, adapter)):
+            self.decoder.set_adapter(number, adapter)
 
     @contextmanager
     def on_all_ranks(self, step: Step) -> Iterator[None]:
@@ -89,7 +99,10 @@ def run_broadcast_steps(decoder: Decoder) -> None:
     shard = decoder.kernels.shard
     pools = pools_of(decoder)
     while step := shard.broadcast(EMPTY_STEP):
-        if not isinstance(step, CacheCopy):
+        if isinstance(step, AdapterChange):
+            with suppress(StartupError):  # rank 0 reports it
+                decoder.set_adapter(*step)
+        elif not isinstance(step, CacheCopy):
             decoder.forward(step)
         elif step.num_incoming_words:
             own_share = torch.empty(step.num_incoming_words, dtype=WORD, device=pools.device)

@@ -1,6 +1,6 @@
 """The loop between the queue and the engine.
 
-`loop.py` claims sequences and steps the engine, `preprocessor.py` compiles their grammars and encodes their images,
-`publisher.py` logs their tokens, `pacing.py` sizes steps by time, and `heartbeat.py` renews leases.
+`loop.py` steps the engine on what `partitions.py` claims, `preprocessor.py` compiles grammars and encodes images,
+`publisher.py` logs tokens, `pacing.py` sizes steps by time, and `heartbeat.py` renews leases.
 No other package of the worker talks to Redis.
 """

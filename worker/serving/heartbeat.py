@@ -12,15 +12,17 @@ from common.adapters import AdapterFiles
 from common.errors import StartupError
 from common.queue.claims import PoolSettings, WorkerQueue
 from common.queue.messages import LEASE_S, WorkerStatus
-from common.queue.pools import PoolLost
-from common.redis.connection import Outages
+from common.queue.partitions import MIN_OWN_PARTITIONS
+from common.queue.pools import Pool, PoolLost
 from worker.loading.engine import LoadedEngine
 from worker.serving.loop import Loop
+from worker.serving.partitions import Partition
 from worker.weights.matrices import QUANTIZERS
 
 INTERVAL_S = LEASE_S / 6
 IDLE_INTERVAL_S = LEASE_S / 3
 STUCK_S = 60.0
+SHARING_S_PER_WORKER = 0.01  # between two readings of the list of workers, which is long in a large pool
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +35,6 @@ class Heartbeat:
         queue: WorkerQueue,
         pool_settings: PoolSettings,
         adapter_files: dict[str, AdapterFiles],
-        outages: Outages,
         health_file: Path | None,
     ) -> None:
         self._pool_settings = pool_settings
@@ -42,38 +43,67 @@ class Heartbeat:
         self._loop = loop
         self._loaded = loaded
         self._queue = queue
-        self._outages = outages
+        self._shares_again_at = 0.0
+        self._last_progress: object = None
         self._token_counts: deque[tuple[float, int]] = deque(maxlen=5)
 
-    async def run(self) -> NoReturn:
-        last_progress: object = None
-        beats_missed = 0
-        while True:
-            await asyncio.sleep(INTERVAL_S if self._loop.publisher.claims else IDLE_INTERVAL_S)
-            # A slow step gets on, kernel by kernel. A stuck one does not, and loses its sequences.
-            progress = self._loaded.engine.progress()
-            is_stalled = self._loop.is_stepping and progress == last_progress
-            last_progress = progress
-            if not is_stalled:
-                beats_missed = 0
-                await self.beat()
-                continue
-            beats_missed += 1
-            if beats_missed * INTERVAL_S > STUCK_S:
-                log.error("The engine has been stuck for %g s, so this worker exits to be restarted", STUCK_S)
-                os._exit(1)  # its thread cannot be stopped or joined
-
-    async def beat(self) -> None:
-        """Renew the leases, list this worker, and hand over its metrics."""
-        with self._outages.tolerated():
-            await self._loop.publisher.store(renew=True)
-            pool = await self._queue.announce(self._status(), self._pool_settings, self._adapter_files)
-            self._check_against(pool)
-            if store := self._loaded.engine.store:
-                self._loop.telemetry.record_store(store.totals())
-            await self._queue.add_metrics(self._loop.telemetry.metrics.take())
+    async def join(self) -> None:
+        """List this worker in every partition. Settings that are not the pool's are refused."""
+        first, *_ = self._loop.partitions.all
+        await self._beat(first, self._status())
+        for partition in self._loop.partitions.all[1:]:
+            await self._beat(partition, self._status())
         self._touch_health_file()
-        self._loop.look_for_work()  # nobody is woken when a lease lapses
+
+    async def run(self) -> NoReturn:
+        beats: dict[Partition, asyncio.Task[None]] = {}
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                await self._wait_for_next_beat()
+                status = self._status()
+                for partition in self._loop.partitions.all:
+                    if partition not in beats or beats[partition].done():  # one that hangs delays only its own
+                        beats[partition] = tasks.create_task(self._beat(partition, status))
+                self._touch_health_file()
+
+    async def _wait_for_next_beat(self) -> None:
+        """A slow step gets on, kernel by kernel. A stuck one does not, so its beats are left out and it loses all."""
+        for _ in range(round(STUCK_S / INTERVAL_S)):
+            await asyncio.sleep(INTERVAL_S if self._loop.partitions.claims else IDLE_INTERVAL_S)
+            progress = self._loaded.engine.progress()
+            is_stalled = self._loop.is_stepping and progress == self._last_progress
+            self._last_progress = progress
+            if not is_stalled:
+                return
+        log.error("The engine has been stuck for %g s, so this worker exits to be restarted", STUCK_S)
+        os._exit(1)  # its thread cannot be stopped or joined
+
+    async def _beat(self, partition: Partition, status: WorkerStatus) -> None:
+        """Renew the leases, and list this worker."""
+        with partition.outages.tolerated():
+            await partition.publisher.store(renew=True)
+            self._check_against(await partition.queue.announce(status, self._pool_settings, self._adapter_files))
+            if partition.is_own or await partition.queue.has_overdue_work():
+                partition.look_for_work()  # nobody is woken when a lease lapses
+            if partition.queue is self._queue:
+                await self._follow_pool()
+
+    async def _follow_pool(self) -> None:
+        """Learn of new partitions and adapters, and hand over the metrics."""
+        info = await Pool(self._queue.redis, self._queue.id).read_info()
+        self._loop.partitions.grow(info.num_partitions)
+        await self._share_partitions()
+        self._loop.adapters.follow(info.live_adapters.values())
+        if store := self._loaded.engine.store:
+            self._loop.telemetry.record_store(store.totals())
+        await self._queue.add_metrics(self._loop.telemetry.metrics.take())
+
+    async def _share_partitions(self) -> None:
+        if len(self._loop.partitions.all) <= MIN_OWN_PARTITIONS or time.monotonic() < self._shares_again_at:
+            return
+        worker_ids = sorted({*await self._queue.worker_ids(), self._queue.worker_id})
+        self._loop.partitions.choose_own(worker_ids)
+        self._shares_again_at = time.monotonic() + len(worker_ids) * SHARING_S_PER_WORKER
 
     def _check_against(self, pool: PoolSettings) -> None:
         """Refuse to serve beside workers that would give other answers."""
@@ -134,6 +164,8 @@ class Heartbeat:
             preemptions=scheduler.num_preemptions,
             accepted_drafts=self._loaded.engine.num_accepted_drafts,
             first_token_s=self._loop.telemetry.first_token_s(),
+            live_adapters=tuple(sorted(self._loop.adapters.loaded)),
+            adapter_errors=dict(self._loop.adapters.errors),
         )
 
     def _tokens_per_second(self) -> float:

@@ -6,22 +6,20 @@ from concurrent.futures import ThreadPoolExecutor
 from enum import Enum, auto
 
 from common.generation import Budget
+from common.queue.adapters import Adapters
 from common.queue.claims import Claim, WorkerQueue
 from common.queue.messages import Lane
-from common.redis.connection import Outages
 from worker.engine.engine import Outcome
 from worker.engine.failures import Failure
 from worker.engine.pooling import PoolingEngine
 from worker.engine.sequence import Priority
 from worker.loading.engine import LoadedEngine
 from worker.serving.background_turns import BackgroundTurns
-from worker.serving.bulk import BulkReader
+from worker.serving.live_adapters import LiveAdapters
 from worker.serving.pacing import Pacer
+from worker.serving.partitions import NO_BUDGET, Partitions
 from worker.serving.preprocessor import Preprocessor, priority_of
-from worker.serving.publisher import Publisher
 from worker.serving.telemetry import Telemetry
-
-NO_BUDGET = Budget(sequences=0, prefill_tokens=0, cache_tokens=0)
 
 
 class Phase(Enum):
@@ -36,37 +34,24 @@ class Loop:
     Nothing but `run` changes the engine, and only between steps, so it needs no lock.
     """
 
-    def __init__(self, loaded: LoadedEngine, queue: WorkerQueue, outages: Outages) -> None:
-        self.publisher = Publisher(queue, outages, self._on_claim_ended)
+    def __init__(self, loaded: LoadedEngine, queue: WorkerQueue) -> None:
+        """`queue` is the pool's first partition."""
+        self._wake = asyncio.Event()
+        self.partitions = Partitions(queue, self._wake.set, self._on_claim_ended)
+        self.adapters = LiveAdapters(loaded, Adapters(queue.redis, queue.id), self._wake.set)
         self.telemetry = Telemetry()
         self.is_stepping = False
         self.is_accepting = True
         self.num_tokens = 0
         self._engine = loaded.engine
         self._scheduler = loaded.engine.scheduler
-        self._queue = queue
-        self._outages = outages
         self._engine_thread = ThreadPoolExecutor(1, thread_name_prefix="engine")
-        self._wake = asyncio.Event()
-        self._preprocessor = Preprocessor(loaded, BulkReader(queue, outages), self._wake.set)
+        self._preprocessor = Preprocessor(loaded, self.partitions.complete, self.adapters, self._wake.set)
         self._ended_claims: list[Claim] = []  # still to be removed from the engine
         self._phase = Phase.SERVING
-        self._may_find_work = True
         self._turns = BackgroundTurns()
         self._pacer = Pacer() if loaded.paces_prompts else None
         self._num_owed_steps = 0  # to the sequences that a trial has kept waiting
-
-    def look_for_work(self) -> None:
-        self._may_find_work = True
-        self._wake.set()
-
-    def on_subscribed(self) -> None:
-        """Called by the subscriber after each reconnect, during which a wake-up may have been missed."""
-        self.look_for_work()
-
-    def on_message(self, data: bytes) -> None:
-        """Called by the subscriber for each message on the pool's wake channel."""
-        self.look_for_work()
 
     def wind_down(self) -> None:
         """Start to drain, or if that has begun, hand everything back and leave."""
@@ -78,11 +63,11 @@ class Loop:
         """Serve until the worker has wound down."""
         while self._has_more_to_do():
             self._wake.clear()
-            with self._outages.tolerated():
-                if self._phase is Phase.SERVING:
-                    await self._take_work()
-                else:
-                    await self._release(Lane.BACKGROUND)
+            if self._phase is Phase.SERVING:
+                await self._take_work()
+            else:
+                await self.partitions.release_background()
+            await self._change_adapters()
             self._remove_ended()
             self._admit_preprocessed()
             self._take_turns()
@@ -90,12 +75,15 @@ class Loop:
                 await self._step()
             else:
                 await self._wake.wait()
-        with self._outages.tolerated():
-            await self._release(*Lane)
+        await self.partitions.release_all()
+
+    async def _change_adapters(self) -> None:
+        self._remove_ended()  # so that the engine has no sequence of an adapter that is dropped
+        await self.adapters.apply_changes(self.partitions.claims.values(), self._engine_thread)
 
     def _has_more_to_do(self) -> bool:
         if self._phase is Phase.DRAINING:
-            return bool(self.publisher.claims)
+            return bool(self.partitions.claims)
         return self._phase is Phase.SERVING
 
     async def _step(self) -> None:
@@ -129,9 +117,9 @@ class Loop:
             self.num_tokens += len(outcomes)
         elif report:  # it generates none, so its speed is that of its reading
             self.num_tokens += report.num_tokens
-        self.publisher.record(outcomes)
+        self.partitions.record(outcomes)
         for id_, outcome in outcomes:
-            claim = self.publisher.claims.get(id_)
+            claim = self.partitions.claims.get(id_)
             if claim and not isinstance(outcome, Failure):
                 self.telemetry.record_token(claim, outcome)
         if report:
@@ -139,7 +127,7 @@ class Loop:
             self.telemetry.record_step(report, failed=failed, delivery_s=time.perf_counter() - began_at)
 
     def _suspects(self) -> list[Claim]:
-        return [claim for claim in self.publisher.claims.values() if claim.on_trial]
+        return [claim for claim in self.partitions.claims.values() if claim.on_trial]
 
     async def _end_trials(self, suspects: list[Claim]) -> None:
         """Let a sequence that was suspected of killing workers run beside others, once it has passed its trial."""
@@ -147,12 +135,11 @@ class Loop:
             if not claim.on_trial or claim.ending is not None:
                 self._engine.reprioritize(claim.id, priority_of(claim))
                 # Redis must know before a neighbour runs, or the neighbour's crash would be this one's strike.
-                with self._outages.tolerated():
-                    await self.publisher.store()
+                await self.partitions.store(claim)
 
     async def _take_work(self) -> None:
         """Claim as much as the next step can start."""
-        if not self._may_find_work or self._preprocessor.is_busy:
+        if not self.partitions.may_have_work or self._preprocessor.is_busy:
             return
         interactive = self._budget(Priority.INTERACTIVE)
         self.is_accepting = interactive.sequences > 0 and interactive.cache_tokens > 0
@@ -163,7 +150,7 @@ class Loop:
         if self._turns.is_due and not self._holds_background_work():
             await self._claim_for_turn()
         elif self.is_accepting and interactive.prefill_tokens > 0:
-            await self._claim_within(interactive, self._budget(Priority.BACKGROUND))
+            await self._claim(interactive, self._budget(Priority.BACKGROUND))
 
     def _budget(self, priority: Priority) -> Budget:
         """Return the scheduler's budget, less what the sequences in the preprocessor will take."""
@@ -177,11 +164,6 @@ class Loop:
         # Their prefills are not counted, or one slow grammar would keep the engine from starting anything.
         return Budget(budget.sequences - len(coming), budget.prefill_tokens, cache_tokens)
 
-    async def _claim_within(self, interactive: Budget, background: Budget) -> None:
-        self._may_find_work = False  # before the call, so that a wake-up during it is not lost
-        if await self._claim(interactive, background):
-            self._may_find_work = True
-
     async def _claim_for_turn(self) -> None:
         one_sequence = Budget(sequences=1, prefill_tokens=1, cache_tokens=self._scheduler.capacity.max_length)
         await self._claim(NO_BUDGET, one_sequence)
@@ -193,7 +175,7 @@ class Loop:
         """Promote a starving background sequence, or send the promoted one back."""
         turns = self._turns
         if turns.promoted_id:
-            claim = self.publisher.claims.get(turns.promoted_id)
+            claim = self.partitions.claims.get(turns.promoted_id)
             if not claim:
                 turns.end()
             elif turns.is_over:
@@ -204,27 +186,21 @@ class Loop:
             self._engine.reprioritize(ids[0], Priority.INTERACTIVE)
 
     def _holds_background_work(self) -> bool:
-        return any(claim.lane is Lane.BACKGROUND for claim in self.publisher.claims.values())
+        return any(claim.lane is Lane.BACKGROUND for claim in self.partitions.claims.values())
 
-    async def _claim(self, interactive: Budget, background: Budget) -> bool:
-        """Claim sequences and start to preprocess them. Say whether more may be waiting."""
-        claims, more_may_wait = await self._queue.claim(interactive, background)
+    async def _claim(self, interactive: Budget, background: Budget) -> None:
+        """Claim sequences and start to preprocess them."""
+        claims = await self.partitions.claim(interactive, background)
         self._remove_ended()
         for claim in claims:
             self._preprocessor.remove(claim.id)  # it may be one of ours, whose lease had lapsed
-            self.publisher.claims[claim.id] = claim
+            self.partitions.hold(claim)
             self.telemetry.record_claim(claim)
             self._preprocessor.put(claim)
-        return more_may_wait
 
     def _admit_preprocessed(self) -> None:
         if failures := self._preprocessor.admit():
-            self.publisher.record(failures)
-
-    async def _release(self, *lanes: Lane) -> None:
-        claims = [claim for claim in self.publisher.claims.values() if claim.lane in lanes]
-        if claims:
-            await self.publisher.release(claims)
+            self.partitions.record(failures)
 
     def _background_ids(self) -> list[str]:
         sequences = self._scheduler.running + self._scheduler.waiting

@@ -1,7 +1,7 @@
-"""Brings claimed sequences into the engine. No step waits for their earlier tokens, their grammars or their images."""
+"""Brings claimed sequences into the engine. No step waits for their tokens, adapters, grammars or images."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from worker.engine.sampling.token_mask import NoTokenAllowed
 from worker.engine.sequence import Priority
 from worker.loading.engine import LoadedEngine
 from worker.models.context import MultimodalInputs
-from worker.serving.bulk import BulkReader
+from worker.serving.live_adapters import LiveAdapters
 
 BUSY_S = 0.05
 MAX_WAITING_FOR_TOWER = 2  # sequences. More are left to other workers
@@ -33,10 +33,17 @@ class _Pending(NamedTuple):
 
 
 class Preprocessor:
-    def __init__(self, loaded: LoadedEngine, bulk: BulkReader, on_ready: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        loaded: LoadedEngine,
+        read_bulk: Callable[[Claim], Awaitable[None]],
+        adapters: LiveAdapters,
+        on_ready: Callable[[], None],
+    ) -> None:
         """`on_ready` is called whenever `admit` has something to do, or more may be claimed."""
         self._loaded = loaded
-        self._bulk = bulk
+        self._read_bulk = read_bulk
+        self._adapters = adapters
         self._on_ready = on_ready
         deepen_stacks()
         # A grammar waits neither for the other lane's, nor for slow ones if it is quick.
@@ -65,7 +72,8 @@ class Preprocessor:
 
     def put(self, claim: Claim) -> None:
         future = None
-        if not claim.is_complete or claim.request.grammar or claim.request.images:
+        request = claim.request
+        if not claim.is_complete or request.grammar or request.images or self._adapters.lacks(request.adapter):
             future = asyncio.create_task(self._prepare(claim))
             future.add_done_callback(lambda _: self._on_ready())
             self._start_busy_wait()
@@ -110,8 +118,10 @@ class Preprocessor:
 
     async def _prepare(self, claim: Claim) -> Preprocessed | Failure:
         if not claim.is_complete:
-            await self._bulk.complete(claim)
+            await self._read_bulk(claim)
         request = claim.request
+        if request.adapter and (cause := await self._adapters.wait_for(request.adapter)):
+            return Failure(cause)
         if request.images:
             thread = self._tower_thread
         elif request.grammar:

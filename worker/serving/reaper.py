@@ -10,6 +10,7 @@ from common.redis.connection import Outages
 
 INTERVAL_S = 0.15
 ALONE_INTERVAL_S = 1.0  # while there is no other worker to watch
+WORKERS_PER_INTERVAL = 4  # a look costs Redis as much as there are workers, so in a large pool each looks less often
 
 
 class Reaper:
@@ -36,4 +37,5 @@ class Reaper:
             if time.monotonic() >= self._paused_until:
                 with self._outages.tolerated():
                     num_others = await self._queue.reap()
-            await asyncio.sleep(INTERVAL_S if num_others else ALONE_INTERVAL_S)
+            interval_s = INTERVAL_S * max(1, num_others / WORKERS_PER_INTERVAL)
+            await asyncio.sleep(interval_s if num_others else ALONE_INTERVAL_S)

@@ -60,9 +60,12 @@ class Telemetry:
                 self._first_tokens.append(_FirstToken(now, now - claim.queued_at))
         if token.finish:
             self.metrics.count("tokenmill_prompt_tokens_total", len(claim.request.prompt))
+            self.metrics.count("tokenmill_tenant_prompt_tokens_total", len(claim.request.prompt), tenant=claim.tenant)
             self.metrics.count("tokenmill_cached_prompt_tokens_total", token.finish.cached_tokens)
 
     def record_end(self, claim: Claim) -> None:
+        if claim.generated and not claim.request.pooling:
+            self.metrics.count("tokenmill_tenant_generated_tokens_total", len(claim.generated), tenant=claim.tenant)
         if span := self._spans.pop(claim, None):
             span.set_attribute("generated_tokens", len(claim.generated))
             span.end()

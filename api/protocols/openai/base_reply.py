@@ -35,6 +35,7 @@ class OpenAiReplyFormat(ReplyFormat, frozen=True, kw_only=True):
     logprobs: bool
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    pool: str = ""  # it changes with the weights. In version 0.1, it is what the job's id starts with
 
     def hold_back(self, markers: Sequence[str] = ()) -> HoldBack:
         return HoldBack(
@@ -57,7 +58,7 @@ class OpenAiReplyFormat(ReplyFormat, frozen=True, kw_only=True):
         return OpenAiStream(self, job_id)
 
     def envelope(self, job_id: str, object_name: str) -> Json:
-        pool_id = job_id.partition("-")[0]  # it changes with the weights
+        pool_id = self.pool or job_id.partition("-")[0]
         return {
             "id": f"{self.id_prefix}-{job_id}",
             "object": object_name,

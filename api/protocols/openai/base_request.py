@@ -72,6 +72,7 @@ class OpenAiBody(SampledBody, FormatFields):
         first_choices = encoded.requests[:: self.n]
         return {
             "model": model.name_in_reply(self.model),
+            "pool": model.pool,
             "created": int(time.time()),
             "prompt_lengths": [len(request.prompt) for request in first_choices],
             "choices_per_prompt": self.n,

@@ -20,6 +20,10 @@ class CompletionReplyFormat(OpenAiReplyFormat, frozen=True, tag="completion"):
     def writer(self, job_id: str, index: int) -> "CompletionWriter":
         return CompletionWriter(self, index)
 
+    @property
+    def has_output(self) -> bool:
+        return not self.mute
+
     def num_generated(self, last: Token) -> int:
         return 0 if self.mute else last.position + 1
 

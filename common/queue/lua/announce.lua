@@ -5,6 +5,8 @@
 -- Returns the pool's settings. If they are not the worker's, it is not listed.
 -- Returns nil if the worker must call again with its adapters' files.
 
+local TIDY_INTERVAL_MS = 1000
+
 local settings = args.settings
 
 local function read_pool()
@@ -84,7 +86,11 @@ end
 record_heartbeat()
 redis.call('HDEL', KEY.POOL, 'unserved_since')
 
-for _, lane in ipairs(LANES) do
-  delete_unused_consumers(KEY.QUEUE .. lane)
+-- This costs as much as there are workers, so not each of them does it.
+if NOW_MS - (redis.call('HGET', KEY.POOL, 'tidied_at') or 0) > TIDY_INTERVAL_MS then
+  redis.call('HSET', KEY.POOL, 'tidied_at', NOW_MS)
+  for _, lane in ipairs(LANES) do
+    delete_unused_consumers(KEY.QUEUE .. lane)
+  end
 end
 return named(settings)

@@ -11,6 +11,7 @@ local function owe_webhook(line, answer)
   local webhook = KEY.LINE_WEBHOOK .. line_id
   redis.call('HSET', webhook, 'url', line.webhook_url, 'outcome', line.outcome, 'ended', NOW_S, 'answer', answer)
   redis.call('EXPIRE', webhook, WEBHOOK_KEPT_S)
+  set_owner(line_id, redis.call('HGET', KEY.OWNERS, batch_id) or DEFAULT_TENANT)
   charge(line_id, #line.webhook_url + #answer)
   redis.call('ZADD', KEY.EXPIRIES, NOW_MS + 1000 * WEBHOOK_KEPT_S, line_id)
   redis.call('SADD', KEY.LINE_WEBHOOKS, line_id)

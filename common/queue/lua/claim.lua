@@ -1,13 +1,14 @@
 -- Gives a worker as many sequences as its budgets allow, each under a lease and a fencing token.
 -- Arguments: worker_id, fence, budgets (by lane: sequences, prefill_tokens, cache_tokens),
 --   has_shared (the jobs whose shared values the worker has: each one's time of creation, by its id).
--- Returns: claims (see `take`), more_may_wait.
+-- Returns: claims (see `take`), lanes_left (those in which more may be waiting).
 
 local MAX_STRIKES = 3
 local SUSPECT_DEATHS = 3
 local MAX_DEATHS = 10
 local TRIAL_TOKENS = 16
 local RESERVATION_MS = 750 -- how long a worker has first call on a sequence whose prefix it holds
+local MAX_RESERVED = 4 -- for one worker, where tenants take turns: a reserved sequence has had its turn
 local RESERVED_FOR = 'offer:' -- with a worker's id, the consumer that holds such sequences
 local MAX_ENTRIES = 1000 -- looked at in one call, which blocks Redis
 
@@ -38,28 +39,50 @@ local function first_lapsed(queue)
   return redis.call('XPENDING', queue, GROUP, 'IDLE', LEASE_MS, '-', '+', 1)[1]
 end
 
+-- Moves a sequence of the tenant whose turn it is into the lane's stream. Says whether any was waiting.
+local function give_turn(lane)
+  local tenant = redis.call('ZRANGE', KEY.TURNS .. lane, 0, 0)[1]
+  if not tenant then
+    return false
+  end
+  local waiting = redis.call('XRANGE', line_key(lane, tenant), '-', '+', 'COUNT', 1)[1]
+  local job_id, index = sequence_of(waiting)
+  stop_waiting(lane, tenant, waiting[1])
+  local entry_id = redis.call('XADD', KEY.QUEUE .. lane, '*', 'job', job_id, 'sequence', index, 'tenant', tenant)
+  local job = KEY.JOB .. job_id
+  if redis.call('HDEL', job, 'waiting:' .. index) == 1 then -- or else the job was evicted
+    redis.call('HSET', job, 'entry:' .. index, entry_id)
+  end
+  return true
+end
+
+local function lease_new_entry(queue)
+  local streams = redis.call('XREADGROUP', 'GROUP', GROUP, worker_id, 'COUNT', 1, 'STREAMS', queue, '>')
+  return streams and streams[1][2][1]
+end
+
 -- Leases the next entry: a released one, else one whose lease has lapsed, else one reserved for us, else a new one.
-local function lease_next_entry(queue)
+local function lease_next_entry(lane)
+  local queue = KEY.QUEUE .. lane
   local pending = first_held_by(queue, NOBODY) or first_lapsed(queue) or first_held_by(queue, RESERVED_FOR .. worker_id)
   if pending then
     local entry_id = pending[1]
     return redis.call('XCLAIM', queue, GROUP, worker_id, 0, entry_id)[1]
   end
-  local streams = redis.call('XREADGROUP', 'GROUP', GROUP, worker_id, 'COUNT', 1, 'STREAMS', queue, '>')
-  if not streams then
-    return nil
+  local entry = lease_new_entry(queue)
+  if not entry and give_turn(lane) then
+    entry = lease_new_entry(queue)
   end
-  local entries = streams[1][2]
-  return entries[1]
+  return entry
 end
 
 -- Describes the sequence that an entry stands for. If its job was evicted, deletes the entry and returns nil.
 local function read_sequence(lane, entry)
-  local job_id, index = sequence_of(entry)
+  local job_id, index, tenant = sequence_of(entry)
   local job = KEY.JOB .. job_id
   local prompt_length, num_logged = unpack(redis.call('HMGET', job, 'prompt_length:' .. index, 'logged:' .. index))
   if not num_logged then
-    delete_entry(lane, entry[1])
+    delete_entry(KEY.QUEUE, lane, entry[1], tenant)
     charge(job_id, 0, account_of(job_id))
     return nil
   end
@@ -68,6 +91,8 @@ local function read_sequence(lane, entry)
     job = job,
     index = index,
     lane = lane,
+    tenant = tenant,
+    prompt_length = tonumber(prompt_length),
     num_logged = tonumber(num_logged),
     num_tokens = prompt_length + num_logged,
   }
@@ -114,6 +139,11 @@ local function is_accepting(other_id)
   return status and cmsgpack.unpack(status).accepting
 end
 
+local function has_many_reserved(other_id, lane)
+  local reserved = redis.call('XPENDING', KEY.QUEUE .. lane, GROUP, '-', '+', MAX_RESERVED, RESERVED_FOR .. other_id)
+  return #reserved == MAX_RESERVED
+end
+
 -- Reserves a sequence for another worker that has its prefix in cache, and says whether it did. This is tried once.
 local function reserve_for_preferred_worker(sequence)
   local field = 'prefers:' .. sequence.index
@@ -122,7 +152,7 @@ local function reserve_for_preferred_worker(sequence)
     return false
   end
   redis.call('HDEL', sequence.job, field)
-  if not is_accepting(preferred_id) then
+  if not is_accepting(preferred_id) or (sequence.tenant and has_many_reserved(preferred_id, sequence.lane)) then
     return false
   end
   assign(sequence.job_id, sequence.index, RESERVED_FOR .. preferred_id, LEASE_MS - RESERVATION_MS)
@@ -159,6 +189,18 @@ local function trial_tokens(sequence)
   return math.max(1, (trial_end or 0) - sequence.num_logged)
 end
 
+-- Counts a prompt for its tenant. It counts once, however many choices it has.
+local function count_prompt(sequence)
+  local model, repeats_prompt = unpack(redis.call('HMGET', sequence.job, 'model', 'repeats:' .. sequence.index))
+  if repeats_prompt then
+    return
+  end
+  count_usage(sequence.tenant, model, 'prompt_tokens', sequence.prompt_length)
+  if sequence.tenant then
+    add_service(sequence.lane, sequence.tenant, PROMPT_TOKEN_COST * sequence.prompt_length)
+  end
+end
+
 -- Records that a sequence is this worker's, and adds it to the claims.
 local function take(sequence)
   local job = sequence.job
@@ -172,6 +214,9 @@ local function take(sequence)
     'worker', worker_id,
     'attempts', most_attempts)
   redis.call('HSETNX', job, 'started', NOW_MS)
+  if attempt == 1 then
+    count_prompt(sequence)
+  end
 
   local request, created_ms, traceparent = unpack(redis.call('HMGET', job, 'request:' .. index, 'created', 'traceparent'))
   local num_trial_tokens = trial_tokens(sequence)
@@ -181,6 +226,7 @@ local function take(sequence)
     job_id = sequence.job_id,
     index = index,
     lane = sequence.lane,
+    tenant = sequence.tenant or DEFAULT_TENANT,
     request = request,
     shared = shared_to_send(sequence, created_ms),
     num_logged = sequence.num_logged,
@@ -200,10 +246,9 @@ end
 
 -- Claims sequences from a lane while the budget lasts, and says whether it reached the lane's end.
 local function claim_from(lane, budget)
-  local queue = KEY.QUEUE .. lane
-  ensure_group(queue)
+  ensure_group(KEY.QUEUE .. lane)
   while may_take_more(budget) do
-    local entry = lease_next_entry(queue)
+    local entry = lease_next_entry(lane)
     if not entry then
       return true
     end
@@ -220,14 +265,17 @@ local function claim_from(lane, budget)
   return false
 end
 
-local more_may_wait = false
+local lanes_left = {}
+local is_shut_out = false
 for _, lane in ipairs(LANES) do
   local budget = args.budgets[lane]
-  if budget.sequences <= 0 then -- a lane with no budget at all is passed over
-    more_may_wait = more_may_wait or redis.call('XLEN', KEY.QUEUE .. lane) > 0
+  if is_shut_out or budget.sequences <= 0 then -- a lane with no budget at all is passed over
+    if lane_depth(lane) > 0 then
+      table.insert(lanes_left, lane)
+    end
   elseif not claim_from(lane, budget) then -- but one that uses up its budget shuts out the next
-    more_may_wait = true
-    break
+    table.insert(lanes_left, lane)
+    is_shut_out = true
   end
 end
-return named({ claims = claims, more_may_wait = more_may_wait })
+return named({ claims = claims, lanes_left = lanes_left })

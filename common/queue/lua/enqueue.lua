@@ -1,8 +1,12 @@
 -- Adds a job, and a stream entry for each of its sequences.
--- Returns 'added', 'full' (the lane), 'no space' (in the store), or 'again' if another call may make enough space.
+-- Returns 'added', 'full' (the lane), 'no space' (in the store), 'again' if another call may make enough space,
+-- or the tenant's limit that it would exceed: 'tenant sequences', 'tenant bytes', or 'too large' even for itself alone.
 -- Arguments: job_id, lane, reply_format, ttl_s, webhook_url (or ''), traceparent, batch_id (or nil), is_direct,
+--   tenant, weight (nil if it takes no turns), model, has_output, tenant_byte_limit (or nil),
+--   max_tenant_sequences, max_tenant_bytes (or nil): what other partitions leave of its limits,
 --   scores_prompt, request_bytes, output_bytes (an estimate), max_sequences, max_bytes,
---   sequences (each with its prompt_length and prefix_hashes), requests (one for each sequence), shared (or ''),
+--   sequences (each with its prompt_length, prefix_hashes and repeats_prompt), requests (one for each sequence),
+--   shared (or ''),
 --   staged_id (optional): a staged list that has the pieces of its images,
 --   input_bytes: of the input that it keeps, which is `input` or the list staged_input_id, previous_id (or nil).
 
@@ -14,21 +18,29 @@ local NUM_RECENT = 12
 
 local job_id = args.job_id
 local job = KEY.JOB .. job_id
-local queue = KEY.QUEUE .. args.lane
+local tenant = args.tenant
+local takes_turns = args.weight ~= nil
 local num_sequences = #args.sequences
 local lasting_bytes = JOB_BYTES + SEQUENCE_BYTES * num_sequences + #args.reply_format + #args.webhook_url
   + args.input_bytes
 local reserved_bytes = lasting_bytes + args.request_bytes + args.output_bytes
 local account = args.is_direct and args.input_bytes == 0 and DIRECT or STORED
 
-local function lane_is_full()
+-- Each tenant has the whole of a lane's limit, so that none fills the lane for the others.
+local function num_held_sequences()
+  if takes_turns then
+    return tonumber(redis.call('HGET', KEY.TENANT_SEQUENCES .. args.lane, tenant) or 0)
+  end
+  return redis.call('XLEN', KEY.QUEUE .. args.lane)
+end
+
+local function lane_is_full(num_held)
   local limit = args.max_sequences
   if args.lane == 'interactive' then
-    limit = limit * math.max(1, #live_workers())
+    limit = limit * math.max(1, num_live_workers())
   end
-  local length = redis.call('XLEN', queue)
   -- A job is let into an empty lane whatever its size, or it could never run.
-  return length > 0 and length + num_sequences > limit
+  return num_held > 0 and num_held + num_sequences > limit
 end
 
 local function store_has_space()
@@ -96,7 +108,16 @@ local function add_job()
     'attempts', 0,
     'traceparent', args.traceparent,
     'bytes', lasting_bytes,
-    'request_bytes', args.request_bytes)
+    'request_bytes', args.request_bytes,
+    'model', args.model)
+  if takes_turns then
+    redis.call('HSET', job, 'tenant', tenant)
+    redis.call('HSET', KEY.WEIGHTS, tenant, args.weight)
+    count_sequences(args.lane, tenant, num_sequences)
+  end
+  if account == STORED then
+    set_owner(job_id, tenant)
+  end
   charge(job_id, reserved_bytes, account)
   if args.is_direct then
     redis.call('HSET', job, 'watched_until', NOW_MS + WATCH_MS)
@@ -115,15 +136,25 @@ local function add_job()
   if args.scores_prompt then
     redis.call('HSET', job, 'scores_prompt', 1)
   end
+  if not args.has_output then
+    redis.call('HSET', job, 'no_output', 1)
+  end
   if args.webhook_url ~= '' then
     redis.call('HSET', job, 'webhook', args.webhook_url)
   end
 end
 
 local function add_sequence(index, sequence, request)
-  local entry_id = redis.call('XADD', queue, '*', 'job', job_id, 'sequence', index)
+  if takes_turns then
+    redis.call('HSET', job, 'waiting:' .. index, start_waiting(args.lane, tenant, job_id, index))
+  else
+    local entry_id = redis.call('XADD', KEY.QUEUE .. args.lane, '*', 'job', job_id, 'sequence', index)
+    redis.call('HSET', job, 'entry:' .. index, entry_id)
+  end
+  if sequence.repeats_prompt then
+    redis.call('HSET', job, 'repeats:' .. index, 1)
+  end
   redis.call('HSET', job,
-    'entry:' .. index, entry_id,
     'logged:' .. index, 0,
     'prompt_length:' .. index, sequence.prompt_length,
     'request:' .. index, request)
@@ -136,10 +167,20 @@ end
 if redis.call('EXISTS', job) == 1 then -- sent again
   return 'added'
 end
-if lane_is_full() then
+if args.tenant_byte_limit and account == STORED and reserved_bytes > args.tenant_byte_limit then
+  return 'too large'
+end
+local num_held = num_held_sequences()
+if args.max_tenant_sequences and num_held + num_sequences > args.max_tenant_sequences then
+  return 'tenant sequences'
+end
+if lane_is_full(num_held) then
   return 'full'
 end
 local num_freed = forget_expired()
+if args.max_tenant_bytes and account == STORED and tenant_bytes(tenant) + reserved_bytes > args.max_tenant_bytes then
+  return num_freed > 0 and 'again' or 'tenant bytes'
+end
 if not store_has_space() then
   num_freed = num_freed + make_space()
 end
@@ -155,8 +196,14 @@ end
 if args.batch_id then
   redis.call('HSET', job, 'batch', args.batch_id)
 else
-  redis.call('LPUSH', KEY.RECENT, job_id)
-  redis.call('LTRIM', KEY.RECENT, 0, NUM_RECENT - 1)
+  local recent = index_key(KEY.RECENT, tenant)
+  redis.call('LPUSH', recent, job_id)
+  redis.call('LTRIM', recent, 0, NUM_RECENT - 1)
+  if not args.is_direct then
+    redis.call('ZADD', index_key(KEY.JOBS, tenant), NOW_MS, job_id)
+  end
 end
+redis.call('SADD', KEY.TENANTS, tenant)
+count_usage(tenant, args.model, 'requests', 1)
 wake_workers()
 return 'added'

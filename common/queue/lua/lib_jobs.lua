@@ -1,6 +1,7 @@
 -- A job's log, its stream entries and its end. docs/redis-format.md describes the fields of a job.
 
 local GROUP = 'workers'
+local STREAMS = { KEY.QUEUE, KEY.WAITING } -- of each lane. An unfinished sequence is in one of them
 local NOBODY = 'nobody' -- the consumer that holds released entries
 local SERVED_MS = 5000 -- for which an API's word that it serves a pool holds
 local MIN_SERVED_WAIT_S = 86400
@@ -11,10 +12,10 @@ local ARRAY_16 = 0xdc -- starts a msgpack array whose length follows in two byte
 local MAX_PUSHED_EVENTS = 1000 -- in one command, since Lua's stack holds only 8,000 values
 local MAX_PUBLISHED_BYTES = 65536 -- Redis drops a subscriber, with all its streams, when a few large messages wait for it
 
--- Returns the job id and the sequence index that a stream entry stands for.
+-- Returns the job id, the sequence index and any tenant that a stream entry stands for.
 local function sequence_of(entry)
-  local fields = entry[2] -- 'job', its id, 'sequence', its index
-  return fields[2], tonumber(fields[4])
+  local fields = entry[2] -- 'job', its id, 'sequence', its index, 'tenant', its name
+  return fields[2], tonumber(fields[4]), fields[6]
 end
 
 -- Builds the message that publishes the last events of a log. `read_message` in logs.py reads it.
@@ -41,7 +42,7 @@ local function log_events(job_id, events, first, last)
     local stop = math.min(start + MAX_PUSHED_EVENTS - 1, last)
     log_length = redis.call('RPUSH', KEY.LOG .. job_id, unpack(events, start, stop))
   end
-  redis.call('PUBLISH', KEY.EVENTS .. job_id, message_of(events, first, last, log_length, bytes))
+  publish(KEY.EVENTS .. job_id, message_of(events, first, last, log_length, bytes))
   return bytes
 end
 
@@ -59,22 +60,34 @@ local function erase_job(job_id)
   charge(job_id, 0, account_of(job_id))
 end
 
-local function delete_entry(lane, entry_id)
-  -- Acknowledging an entry does not delete it, and deleting it does not acknowledge it.
-  redis.call('XDEL', KEY.QUEUE .. lane, entry_id)
-  redis.call('XACK', KEY.QUEUE .. lane, GROUP, entry_id)
+-- Deletes an entry from a lane's stream, if it is there. `stream` is KEY.QUEUE or KEY.WAITING.
+local function delete_entry(stream, lane, entry_id, tenant)
+  local was_there
+  if stream == KEY.WAITING then
+    was_there = stop_waiting(lane, tenant, entry_id)
+  else -- acknowledging an entry does not delete it, and deleting it does not acknowledge it
+    was_there = redis.call('XDEL', stream .. lane, entry_id) == 1
+    redis.call('XACK', stream .. lane, GROUP, entry_id)
+  end
+  if was_there and tenant then
+    count_sequences(lane, tenant, -1)
+  end
 end
 
 -- Takes a sequence out of the queue, and deletes the fields that only an open sequence needs.
 local function close_sequence(job_id, index)
   local job = KEY.JOB .. job_id
-  local lane, entry_id = unpack(redis.call('HMGET', job, 'lane', 'entry:' .. index))
-  if entry_id then
-    delete_entry(lane, entry_id)
-    for _, field in ipairs({ 'entry:', 'fence:', 'request:', 'inherited:', 'prefers:' }) do
-      redis.call('HDEL', job, field .. index)
-    end
+  local lane, tenant, entry_id, waiting_id =
+    unpack(redis.call('HMGET', job, 'lane', 'tenant', 'entry:' .. index, 'waiting:' .. index))
+  if not entry_id and not waiting_id then
+    return
   end
+  delete_entry(entry_id and KEY.QUEUE or KEY.WAITING, lane, entry_id or waiting_id, tenant)
+  local fields = { 'entry:', 'waiting:', 'fence:', 'request:', 'inherited:', 'prefers:', 'repeats:' }
+  for number, field in ipairs(fields) do
+    fields[number] = field .. index
+  end
+  redis.call('HDEL', job, unpack(fields))
 end
 
 -- Keeps a job that has ended for at least this long from now.
@@ -108,7 +121,7 @@ local function end_job(job_id, status)
   redis.call('EXPIRE', KEY.LOG .. job_id, ttl_s)
   redis.call('EXPIRE', KEY.INPUT .. job_id, ttl_s)
   keep_chain(job_id, ttl_s)
-  redis.call('PUBLISH', KEY.ENDED .. job_id, '')
+  publish(KEY.ENDED .. job_id, '')
   local account = account_of(job_id)
   charge(job_id, tonumber(bytes), account)
   redis.call('ZADD', account.expiries, NOW_MS + 1000 * ttl_s, job_id)
@@ -151,6 +164,27 @@ local function assign(job_id, index, consumer, age_ms)
   local lane, entry_id = unpack(redis.call('HMGET', KEY.JOB .. job_id, 'lane', 'entry:' .. index))
   -- The group may have been lost. The next claim makes it again.
   redis.pcall('XCLAIM', KEY.QUEUE .. lane, GROUP, consumer, 0, entry_id, 'IDLE', age_ms or 0, 'JUSTID')
+end
+
+-- Returns how many of a lane's sequences no worker has read, and for how long the oldest has waited.
+local function measure_unclaimed(lane)
+  local queue = KEY.QUEUE .. lane
+  local num_claimed = 0
+  local last_delivered_id = '0-0'
+  local group = redis.pcall('XINFO', 'GROUPS', queue)[1]
+  if group then
+    num_claimed = group[6]
+    last_delivered_id = group[8]
+  end
+
+  local age_ms = 0
+  local oldest = redis.call('XRANGE', queue, '(' .. last_delivered_id, '+', 'COUNT', 1)[1]
+    or redis.call('XRANGE', KEY.WAITING .. lane, '-', '+', 'COUNT', 1)[1]
+  if oldest then
+    local added_ms = string.match(oldest[1], '%d+') -- an entry's id starts with its time
+    age_ms = NOW_MS - added_ms
+  end
+  return lane_depth(lane) - num_claimed, age_ms
 end
 
 -- Says whether some API has lately said that it serves this pool's model.

@@ -1,11 +1,26 @@
--- The clock, the pool's workers and its heartbeat.
+-- The clock, the channels, the pool's workers and its heartbeat.
 
 local clock = redis.call('TIME')
 local NOW_S = clock[1]
 local NOW_MS = NOW_S * 1000 + math.floor(clock[2] / 1000)
 
-local function live_workers()
-  return redis.call('ZRANGE', KEY.WORKERS, NOW_MS, '+inf', 'BYSCORE')
+local function publish(channel, message)
+  if IS_CLUSTER then
+    redis.call('SPUBLISH', channel, message)
+  else
+    redis.call('PUBLISH', channel, message)
+  end
+end
+
+local function has_subscriber(channel)
+  if IS_CLUSTER then
+    return redis.call('PUBSUB', 'SHARDNUMSUB', channel)[2] > 0
+  end
+  return redis.call('PUBSUB', 'NUMSUB', channel)[2] > 0
+end
+
+local function num_live_workers()
+  return redis.call('ZCOUNT', KEY.WORKERS, NOW_MS, '+inf')
 end
 
 local function unlist_worker(worker_id)
@@ -15,7 +30,7 @@ local function unlist_worker(worker_id)
 end
 
 local function wake_workers()
-  redis.call('PUBLISH', KEY.WAKE, '')
+  publish(KEY.WAKE, '')
 end
 
 -- Records that Redis is being reached, and since when without a break.

@@ -13,10 +13,38 @@ local function charged_bytes(id, account)
   return tonumber(redis.call('HGET', (account or STORED).charges, id) or 0)
 end
 
+local function tenant_bytes(tenant)
+  return tonumber(redis.call('HGET', KEY.TENANT_BYTES, tenant) or 0)
+end
+
+-- Has what is about to be charged to STORED count for a tenant too.
+local function set_owner(id, tenant)
+  if tenant ~= DEFAULT_TENANT then
+    redis.call('HSET', KEY.OWNERS, id, tenant)
+  end
+end
+
+-- Counts a change of bytes for their owner. What no longer takes any leaves the owner's lists.
+local function charge_owner(id, bytes, growth)
+  local owner = redis.call('HGET', KEY.OWNERS, id)
+  if owner then
+    redis.call('HINCRBY', KEY.TENANT_BYTES, owner, growth)
+  end
+  if bytes == 0 then
+    redis.call('HDEL', KEY.OWNERS, id)
+    redis.call('ZREM', index_key(KEY.JOBS, owner), id)
+    redis.call('ZREM', index_key(KEY.FILES, owner), id)
+  end
+end
+
 -- Sets the bytes that a job, a file or a batch job counts for, until it expires or is erased.
 local function charge(id, bytes, account)
   account = account or STORED
-  redis.call('HINCRBY', KEY.POOL, account.total, bytes - charged_bytes(id, account))
+  local growth = bytes - charged_bytes(id, account)
+  redis.call('HINCRBY', KEY.POOL, account.total, growth)
+  if account == STORED then
+    charge_owner(id, bytes, growth)
+  end
   if bytes > 0 then
     redis.call('HSET', account.charges, id, bytes)
   else
@@ -34,7 +62,6 @@ local function forget_expired()
   local num_forgotten = 0
   for _, id in ipairs(expired_ids(STORED)) do
     charge(id, 0)
-    redis.call('ZREM', KEY.FILES, id)
     num_forgotten = num_forgotten + 1
   end
   for _, job_id in ipairs(expired_ids(DIRECT)) do

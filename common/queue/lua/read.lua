@@ -9,7 +9,7 @@ local state = {
   log_length = redis.call('LLEN', KEY.LOG .. args.job_id),
 }
 local status, ended = unpack(redis.call('HMGET', job, 'status', 'ended'))
-if status and not ended and #live_workers() == 0 then
+if status and not ended and num_live_workers() == 0 then
   state.model_id = redis.call('HGET', KEY.POOL, 'model_id')
   state.fails_at_ms = unserved_deadline(args.job_id)
 end

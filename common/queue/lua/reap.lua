@@ -7,7 +7,7 @@
 local MAX_LEASES = 10000 -- of one worker in one lane. Any more lapse as usual
 
 local function is_connected(worker_id)
-  return redis.call('PUBSUB', 'NUMSUB', KEY.PRESENCE .. worker_id)[2] > 0
+  return has_subscriber(KEY.PRESENCE .. worker_id)
 end
 
 -- The fences stay, so that claim.lua counts a death.

@@ -1,13 +1,23 @@
 -- Lists the newest jobs, some of those that workers hold, and some that the caller names.
--- Arguments: followed_ids, fields, num_events (to return of each log),
+-- Arguments: owners (the tenants whose jobs are listed), followed_ids, fields, num_events (to return of each log),
 --   num_scanned (claims to look at in each lane), num_claimed (jobs to list of each lane), num_lines (of each batch).
 -- Returns jobs, lines (of batches) and followed. Each item has job_id, values (of those fields), log_length, log_end.
 
-local job_ids = redis.call('LRANGE', KEY.RECENT, 0, -1)
+local job_ids = {}
 local line_ids = {}
 local is_seen = {}
-for _, job_id in ipairs(job_ids) do
-  is_seen[job_id] = true
+local is_owner = {}
+for _, owner in ipairs(args.owners) do
+  is_owner[owner] = true
+  for _, job_id in ipairs(redis.call('LRANGE', index_key(KEY.RECENT, owner), 0, -1)) do
+    is_seen[job_id] = true
+    table.insert(job_ids, job_id)
+  end
+end
+
+local function is_owned(job_id)
+  local status, tenant = unpack(redis.call('HMGET', KEY.JOB .. job_id, 'status', 'tenant'))
+  return status and is_owner[tenant or DEFAULT_TENANT]
 end
 
 -- Returns the ids of a lane's claimed jobs that have not been seen yet, oldest first.
@@ -17,7 +27,7 @@ local function other_claimed_jobs(queue)
     local entry_id = pending[1]
     local entry = redis.call('XRANGE', queue, entry_id, entry_id)[1]
     local job_id = entry and sequence_of(entry)
-    if job_id and not is_seen[job_id] then
+    if job_id and not is_seen[job_id] and is_owned(job_id) then
       is_seen[job_id] = true
       table.insert(claimed, job_id)
     end
@@ -65,7 +75,7 @@ local function describe_all(ids)
   local jobs = {}
   local is_listed = {}
   for _, job_id in ipairs(ids) do
-    if not is_listed[job_id] and redis.call('EXISTS', KEY.JOB .. job_id) == 1 then
+    if not is_listed[job_id] and is_owned(job_id) then
       is_listed[job_id] = true
       table.insert(jobs, describe(job_id))
     end

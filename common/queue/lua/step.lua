@@ -1,4 +1,4 @@
--- Logs and publishes a worker's new tokens, for each sequence whose fencing token it still holds.
+-- Logs, publishes and counts a worker's new tokens, for each sequence whose fencing token it still holds.
 -- Arguments: worker_id, renew (the leases), events (the new ones of all sequences, in order),
 --   updates: a row for each sequence, with the parameters of `advance`. This runs for every token, and rows are
 --   quicker to decode than maps.
@@ -8,6 +8,21 @@ local GONE = -1
 local HINT_S = 600
 
 local events = args.events
+local outputs = {} -- this call's tokens, by tenant, lane and model, so that each sum costs Redis one write
+
+local function note_output(tenant, lane, model, num_tokens)
+  local key = (tenant or '') .. ' ' .. lane .. ' ' .. (model or '')
+  outputs[key] = outputs[key] or { tenant = tenant, lane = lane, model = model, num_tokens = 0 }
+  outputs[key].num_tokens = outputs[key].num_tokens + num_tokens
+end
+
+local function count_output(output)
+  count_usage(output.tenant, output.model, 'output_tokens', output.num_tokens)
+  if output.tenant then
+    redis.call('HINCRBY', KEY.TENANT_OUTPUT, output.tenant, output.num_tokens)
+    add_service(output.lane, output.tenant, OUTPUT_TOKEN_COST * output.num_tokens)
+  end
+end
 
 -- Ends a sequence. `ending` is why it failed, or else the hashes of the prefixes that it leaves in the cache.
 local function finish(job_id, index, ending)
@@ -44,10 +59,10 @@ end
 
 -- Stores one sequence's `count` new tokens, which start at `position` in its output and at `first_event` in `events`.
 -- `ending` is nil while the sequence runs.
-local function advance(first_event, job_id, index, fence, position, count, ending)
+local function advance(first_event, job_id, index, fence, position, count, num_cached, ending)
   local job = KEY.JOB .. job_id
-  local current_fence, num_logged, bytes, strikes =
-    unpack(redis.call('HMGET', job, 'fence:' .. index, 'logged:' .. index, 'bytes', 'strikes:' .. index))
+  local current_fence, num_logged, strikes, bytes, tenant, lane, model, no_output = unpack(redis.call('HMGET', job,
+    'fence:' .. index, 'logged:' .. index, 'strikes:' .. index, 'bytes', 'tenant', 'lane', 'model', 'no_output'))
   if current_fence ~= fence then
     return GONE
   end
@@ -63,12 +78,18 @@ local function advance(first_event, job_id, index, fence, position, count, endin
     bytes = bytes + log_events(job_id, events, first_event + num_repeated, first_event + count - 1)
     num_logged = position + count
     redis.call('HSET', job, 'logged:' .. index, num_logged, 'bytes', bytes)
+    if not no_output then
+      note_output(tenant, lane, model, count - num_repeated)
+    end
     if strikes then
       end_trial_if_passed(job, index, num_logged)
     end
   end
 
   if ending and not has_gap then
+    if redis.call('HEXISTS', job, 'repeats:' .. index) == 0 then
+      count_usage(tenant, model, 'cached_tokens', num_cached)
+    end
     finish(job_id, index, ending)
     return GONE
   end
@@ -82,8 +103,11 @@ end
 local results = {}
 local first_event = 1
 for number, update in ipairs(args.updates) do
-  local job_id, index, fence, position, count, ending = unpack(update, 1, 6)
-  results[number] = advance(first_event, job_id, index, fence, position, count, ending)
+  local job_id, index, fence, position, count, num_cached, ending = unpack(update, 1, 7)
+  results[number] = advance(first_event, job_id, index, fence, position, count, num_cached, ending)
   first_event = first_event + count
+end
+for _, output in pairs(outputs) do
+  count_output(output)
 end
 return results

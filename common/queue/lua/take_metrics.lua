@@ -3,13 +3,8 @@
 -- Returns: sums (names and amounts in turn), is_reporter.
 
 -- An API listens on a channel of its own, so Redis knows at once when it is gone.
-local function is_present(api_id)
-  local _, num_subscribers = unpack(redis.call('PUBSUB', 'NUMSUB', KEY.API .. api_id))
-  return num_subscribers > 0
-end
-
 local reporter_id = redis.call('GET', KEY.REPORTER)
-local is_reporter = not reporter_id or reporter_id == args.api_id or not is_present(reporter_id)
+local is_reporter = not reporter_id or reporter_id == args.api_id or not has_subscriber(KEY.API .. reporter_id)
 if is_reporter then
   redis.call('SET', KEY.REPORTER, args.api_id, 'EX', args.term_s)
 end

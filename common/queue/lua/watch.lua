@@ -11,9 +11,11 @@ for _, job_id in ipairs(args.job_ids) do
 end
 
 -- Workers cancel abandoned requests. While there are no workers, those would fill the queue.
-if #live_workers() == 0 then
-  for _, entry in ipairs(redis.call('XRANGE', KEY.QUEUE .. 'interactive', '-', '+', 'COUNT', MAX_ENTRIES)) do
-    local job_id = sequence_of(entry)
-    cancel_if_abandoned(job_id)
+if num_live_workers() == 0 then
+  for _, stream in ipairs(STREAMS) do
+    for _, entry in ipairs(redis.call('XRANGE', stream .. 'interactive', '-', '+', 'COUNT', MAX_ENTRIES)) do
+      local job_id = sequence_of(entry)
+      cancel_if_abandoned(job_id)
+    end
   end
 end

@@ -1,7 +1,7 @@
 -- Returns the status of each live worker.
 
 local statuses = {}
-for _, worker_id in ipairs(live_workers()) do
+for _, worker_id in ipairs(redis.call('ZRANGE', KEY.WORKERS, NOW_MS, '+inf', 'BYSCORE')) do
   local status = redis.call('GET', KEY.WORKER .. worker_id)
   if status then
     table.insert(statuses, status)

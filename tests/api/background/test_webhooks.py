@@ -14,6 +14,7 @@ from common.checkpoints.checkpoint import Checkpoint
 from common.queue.messages import Lane
 from common.redis.connection import connect
 from common.settings import ApiSettings
+from common.tenants import SOLE_TENANT
 from tests.support.receiver import Receiver
 
 POOL = "0" * 12
@@ -28,7 +29,7 @@ async def test_a_secret_signs_with_its_decoded_bytes_whatever_its_padding(tiny, 
         for length in 24, 25, 26, 100:
             key = bytes(range(255, 255 - length, -1))
             secret = ApiSettings(webhook_secret=prefix + base64.b64encode(key).decode()).webhook_secret
-            job = (await services.preparer.prepare(GenerateBody(inputs="Größe"), Lane.BACKGROUND)).job
+            job = (await services.preparer.prepare(GenerateBody(inputs="Größe"), SOLE_TENANT, Lane.BACKGROUND)).job
             with Receiver() as receiver:
                 await services.queue.enqueue(replace(job, webhook_url=receiver.url))
                 await services.queue.cancel(job.id)

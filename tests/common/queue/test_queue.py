@@ -6,9 +6,10 @@ import pytest
 
 from common.errors import ErrorType
 from common.generation import Budget, GenerationRequest
-from common.queue.jobs import Limits, NewJob, QueueFull
+from common.queue.jobs import Limits, NewJob
 from common.queue.keys import Key, new_job_id, pool_of
 from common.queue.messages import Aborted, Lane, Status
+from common.queue.refusals import QueueFull
 from tests.support.queues import (
     CANCELLED,
     POOL,
@@ -46,7 +47,7 @@ async def test_a_job_completes_with_its_last_sequence(jobs, worker):
 async def test_a_worker_claims_only_what_its_next_step_can_prefill(jobs, worker, other):
     await submit(jobs, 60, 60, 60, 60)
     claims, more = await worker.claim(Budget(10, 100, 1000), Budget(10, 100, 1000))
-    assert ([claim.index for claim in claims], more) == ([0, 1], True)
+    assert ([claim.index for claim in claims], more) == ([0, 1], {Lane.INTERACTIVE})
     assert await claim(worker, Budget(10, 100, 59)) == []
     assert [claim.index for claim in await claim(other)] == [2, 3]
 

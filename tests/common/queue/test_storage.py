@@ -6,10 +6,11 @@ from dataclasses import replace
 import pytest
 
 from common.generation import Alternative, Budget, GenerationRequest, PromptToken, SamplingParams, Token
-from common.queue.jobs import Limits, QueueFull
+from common.queue.jobs import Limits
 from common.queue.keys import Key
 from common.queue.logs import PAGE_BYTES, read_message
 from common.queue.messages import Status
+from common.queue.refusals import QueueFull
 from tests.support.queues import (
     CANCELLED,
     claim,

@@ -35,7 +35,7 @@ async def test_a_job_fails_after_its_ttl_once_no_api_serves_its_model(jobs, pool
     await go_back(jobs, job, 10, "unserved_since", "served_at")
     assert not await pool.sweep(None)
     waiting = await pool.waiting_jobs()
-    assert waiting == ("old-model", 2, pytest.approx(time.time() + 50, abs=30))
+    assert waiting == ("old-model", 2, 0, pytest.approx(time.time() + 50, abs=30))
     assert (await jobs.read(job.id)).unserved == ("old-model", waiting.fails_at)
 
     await go_back(jobs, job, 60, "unserved_since", "served_at")

@@ -14,7 +14,7 @@ from common.queue.claims import WorkerQueue
 from common.queue.jobs import JobQueue, Limits, NewJob
 from common.queue.keys import Key, new_job_id
 from common.queue.messages import Aborted, Lane, Status
-from common.redis.connection import Outages, connect
+from common.redis.connection import connect
 from tests.support import queues
 from tests.support.bare import run_all
 from tests.support.engines import load_all
@@ -49,8 +49,8 @@ class Bench:
         loaded = load_all(self._tiny, **settings)
         self.engine = loaded.engine
         self._gate(loaded.engine)
-        loop = Loop(loaded, WorkerQueue(self._redis, POOL, "worker"), Outages())
-        publishing = asyncio.create_task(loop.publisher.run())
+        loop = Loop(loaded, WorkerQueue(self._redis, POOL, "worker"))
+        publishing = asyncio.create_task(loop.partitions.all[0].publisher.run())
         self.serving = asyncio.create_task(loop.run())
         try:
             yield loop
@@ -127,7 +127,7 @@ async def test_a_cancelled_job_leaves_the_engine(bench):
         bench.allow(2)
         await bench.until(job_id, lambda state: len(state.events) == 2)
         await bench.jobs.abort(job_id, Status.CANCELLED, Aborted(ErrorType.CANCELLED, "Enough"))
-        await loop.publisher.store()
+        await loop.partitions.all[0].publisher.store()
         loop.wind_down()
         bench.allow()
         await bench.serving
@@ -143,7 +143,7 @@ async def test_a_drain_finishes_interactive_work_and_hands_back_the_rest(bench, 
         await bench.until(bulk, lambda state: state.events)
         loop.wind_down()
         late = await bench.submit(request())
-        loop.look_for_work()
+        loop.partitions.look_for_work()
         bench.allow()
         await bench.serving
     statuses = [(await bench.jobs.read(job_id)).status for job_id in (urgent, bulk, late)]
@@ -211,9 +211,9 @@ async def test_sequences_whose_grammars_are_compiling_count_against_the_budget(b
     async with bench.running(max_batch_size=4) as loop:
         try:
             for _ in range(20):
-                loop.look_for_work()
+                loop.partitions.look_for_work()
                 await bench.until(job_ids[3], lambda state: state.status is Status.RUNNING)
-            assert len(loop.publisher.claims) == 4
+            assert len(loop.partitions.claims) == 4
         finally:
             may_compile.set()
         bench.allow()
@@ -250,7 +250,7 @@ async def test_a_quick_interactive_grammar_does_not_wait_for_others_to_compile(b
             bench.allow()
             await bench.until(others[-1], lambda state: state.status is Status.RUNNING)
             quick = await bench.submit(replace(request(), grammar=LLMatcher.grammar_from_regex("qzq")))
-            loop.look_for_work()
+            loop.partitions.look_for_work()
             assert (await bench.ended(quick)).status is Status.COMPLETED
         finally:
             may_compile.set()

@@ -8,13 +8,16 @@ import pytest
 from llguidance import LLMatcher
 
 from common.generation import GenerationRequest
+from common.queue.adapters import Adapters
 from common.queue.claims import Claim
 from common.queue.messages import Lane
+from common.redis.connection import connect
 from tests.support.bare import run_all
 from tests.support.engines import load_all
 from worker.engine.sequence import Priority
 from worker.models.context import MultimodalInputs
 from worker.serving import preprocessor as module
+from worker.serving.live_adapters import LiveAdapters
 from worker.serving.preprocessor import Preprocessor
 
 GRAMMAR = LLMatcher.grammar_from_regex("qzq")
@@ -37,10 +40,10 @@ def claim(name, lane=Lane.INTERACTIVE, inherited=(), trial_tokens=0, **fields):
     return Claim(name, 0, "fence", lane, request, len(inherited), trial_tokens, 1, 0, "", inherited=list(inherited))
 
 
-async def preprocess(loaded, slow_claim):
+async def preprocess(loaded, slow_claim, store=None):
     """Put in a claim that needs a thread, wait for that, and return the failures."""
     ready = asyncio.Event()
-    preprocessor = Preprocessor(loaded, None, ready.set)
+    preprocessor = Preprocessor(loaded, None, LiveAdapters(loaded, store, None), ready.set)
     preprocessor.put(slow_claim)
     failures = []
     while preprocessor.claims:
@@ -51,7 +54,7 @@ async def preprocess(loaded, slow_claim):
 
 
 async def test_plain_claims_enter_at_once_with_their_priority(loaded):
-    preprocessor = Preprocessor(loaded, None, lambda: None)
+    preprocessor = Preprocessor(loaded, None, LiveAdapters(loaded, None, None), lambda: None)
     for each in claim("bulk", Lane.BACKGROUND), claim("urgent"), claim("suspect", Lane.BACKGROUND, trial_tokens=1):
         preprocessor.put(each)
     assert preprocessor.admit() == []
@@ -81,7 +84,7 @@ def broken_tower(_):
         ({"grammars": None}, {"grammar": GRAMMAR}, "does not support grammars"),
         ({}, {"grammar": LLMatcher.grammar_from_regex("(")}, "the grammar cannot be followed"),
         ({"encode_images": broken_tower}, {"images": (b"",)}, "the images cannot be encoded: too thin"),
-        ({}, {"grammar": GRAMMAR, "adapter": "poet"}, "does not have the adapter"),
+        ({"adapter_slots": None}, {"adapter": "poet"}, "adapters need a model that generates on our decoder"),
     ],
 )
 async def test_a_failure_names_its_cause(loaded, worker, fields, cause):
@@ -89,6 +92,12 @@ async def test_a_failure_names_its_cause(loaded, worker, fields, cause):
     assert id_ == "a/0"
     assert cause in failure.message
     assert len(loaded.engine) == 0
+
+
+async def test_an_adapter_that_the_pool_does_not_know_fails_its_sequence(loaded, redis_server):
+    async with await connect(redis_server.url) as redis:
+        ((_, failure),) = await preprocess(loaded, claim("a", grammar=GRAMMAR, adapter="poet"), Adapters(redis))
+    assert "does not have the adapter" in failure.message
 
 
 async def test_slow_images_hold_up_no_other_claim_and_can_be_dropped(loaded, monkeypatch):
@@ -100,7 +109,9 @@ async def test_slow_images_hold_up_no_other_claim_and_can_be_dropped(loaded, mon
         return MultimodalInputs()
 
     ready = asyncio.Event()
-    preprocessor = Preprocessor(replace(loaded, encode_images=slow_tower), None, ready.set)
+    preprocessor = Preprocessor(
+        replace(loaded, encode_images=slow_tower), None, LiveAdapters(loaded, None, None), ready.set
+    )
     try:
         preprocessor.put(claim("first", images=(b"",)))
         preprocessor.put(claim("plain"))

@@ -39,13 +39,13 @@ class _Running:
 
 class KvStore:
     def __init__(self, scheduler: Scheduler, pools: CachePools, folder: ChunkFolder, namespaces: Sequence[str]) -> None:
-        """There is a namespace for the model, and then one for each adapter."""
+        """There is a namespace for the model, and then one for each of --lora-adapters."""
         cache = scheduler.cache
         self.num_read_tokens = 0
         self._scheduler = scheduler
         self._pools = pools
         self._folder = folder
-        self._namespaces = namespaces
+        self._namespaces = dict(enumerate(namespaces))
         page_words = {kind: pools.page_words(kind) for kind in CacheKind}
         self._layout = ChunkLayout(scheduler.capacity.page_size, page_words, cache.windows)
         owners = {CacheKind.PAGES: cache, CacheKind.WINDOW: cache.windows, CacheKind.STATE: cache.states}
@@ -151,7 +151,9 @@ class KvStore:
         self._writer.stop()
 
     def _prefix(self, sequence: SequenceState, hashes: Sequence[bytes]) -> Prefix:
-        return Prefix(self._layout, self._namespaces[sequence.adapter], hashes, self._running[sequence].used_at_ns)
+        # A live adapter needs none, since its key is in the hashes and stands for no other weights, ever.
+        namespace = self._namespaces.get(sequence.adapter, self._namespaces[0])
+        return Prefix(self._layout, namespace, hashes, self._running[sequence].used_at_ns)
 
     def _note_unsaved(self, parts: Iterable[Part]) -> None:
         if len(self._unsaved) < MAX_UNSAVED_PARTS:

@@ -1,7 +1,7 @@
 """The `cpu` kernels: each operation records a call, and `run` has a team of threads carry the calls out."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import cache
 
@@ -92,6 +92,10 @@ class CpuKernels(Kernels):
 
     def run(self, forward: Callable[[ForwardBatch], None], batch: ForwardBatch) -> None:
         self._recorder.run(forward, batch)
+
+    def forget(self, forwards: Collection[Callable[[ForwardBatch], None]]) -> None:
+        if forwards:
+            self._recorder.clear()  # of all, which are quickly made again
 
     def run_once(self, operations: Callable[[], None]) -> None:
         self._recorder.run_once(operations)

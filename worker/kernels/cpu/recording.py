@@ -14,11 +14,15 @@ MAX_RECORDINGS = 512
 Recording = list[Program | Callable[[], object]]
 
 
+def _empty_recording(forward: object, shape: object) -> Recording:
+    return []
+
+
 class Recorder:
     def __init__(self, num_threads: int) -> None:
         self.team = ThreadTeam(num_threads)
         # The recording of a forward function for a shape of input. It starts empty, and `run` fills it.
-        self._recording_for: Callable[..., Recording] = lru_cache(MAX_RECORDINGS)(lambda forward, shape: [])
+        self._recording_for = lru_cache(MAX_RECORDINGS)(_empty_recording)
         self._recording: Recording = []  # the one that is being made
 
     def run(self, forward: Callable[[ForwardBatch], None], batch: ForwardBatch) -> None:
@@ -26,6 +30,9 @@ class Recorder:
         if not recording:
             recording.extend(self._record(partial(forward, batch)))
         self._replay(recording)
+
+    def clear(self) -> None:
+        self._recording_for.cache_clear()
 
     def run_once(self, operations: Callable[[], None]) -> None:
         self._replay(self._record(operations))

@@ -77,6 +77,9 @@ class CudaKernels(ReferenceKernels):
             torch.cuda.set_device(self.device)
         self._graphs.run(forward, batch)
 
+    def forget(self, forwards: Collection[Callable[[ForwardBatch], None]]) -> None:
+        self._graphs.forget(forwards)
+
     def with_sequences(self, operations: Callable[[ForwardBatch], None], batch: ForwardBatch) -> None:
         self._graphs.between_pieces(operations, batch)
 

@@ -6,7 +6,7 @@ how those are divided among sequences, such as attention, is launched between th
 
 import gc
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -50,6 +50,13 @@ class CudaGraphs:
         self._end_piece()
         self._recording.append(operations)
         self._begin_piece()
+
+    def forget(self, forwards: Collection[Forward]) -> None:
+        if stale := [key for key in self._recordings if key[0] in forwards]:
+            torch.cuda.synchronize(self._device)  # one of them may still be running
+            for key in stale:
+                del self._recordings[key]
+            self._recording = []
 
     def clear(self) -> None:
         self._recordings.clear()

@@ -35,10 +35,10 @@ class VisionTower:
         self._image_token_id = image_token_id(config)
         # Gemma 4's per-layer embeddings take an image's tokens for padding.
         self._filler_id = config.text_config.pad_token_id if vision.layout is Layout.SOFT_TOKENS else None
-        self._encode_cached = lru_cache(KEPT_IMAGES)(self.encode)
+        self._encode_cached = lru_cache(KEPT_IMAGES)(lambda data, cache_salt: self.encode(data))
 
     def encode_images(self, request: GenerationRequest) -> MultimodalInputs:
-        images = [self._encode_cached(data) for data in request.images]
+        images = [self._encode_cached(data, request.cache_salt) for data in request.images]
         if self._vision.has_cross_attention:
             return self._for_cross_attention(request.prompt, images)
         return self._as_prompt_embeddings(request.prompt, images)

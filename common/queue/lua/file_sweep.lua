@@ -1,0 +1,3 @@
+-- Stops counting the bytes of some files that have expired.
+
+forget_expired()

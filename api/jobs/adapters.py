@@ -61,7 +61,7 @@ def _describe(name: str, source: str, model: ServedModel) -> LiveAdapter:
         files = read_adapter_files(checkpoint, model.checkpoint)
         identity = checkpoint.identity()
     except StartupError as error:
-        raise invalid(str(error)) from error
+        raise invalid(f"the adapter cannot be read: {error}") from error
     return LiveAdapter(name, f"{name}@{secrets.token_hex(8)}", pinned_source, digest(identity), files)
 
 

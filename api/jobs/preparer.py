@@ -82,6 +82,7 @@ class Preparer:
             kept_input=kept_input,
             tenant=tenant,
             model=model.name_in_reply(None),
+            model_id=model.id,
             has_output=reply_format.has_output,
         )
         return PreparedJob(job, reply_format, encoded.num_characters)

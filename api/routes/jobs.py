@@ -193,7 +193,7 @@ async def _submit(submission: _Submission, services: Services, connection: Conne
     with tracer.start_span("submit_job", context_of(traceparent)) as span:
         job = replace(job, webhook_url=body.webhook_url, traceparent=traceparent_of(span))
         headers |= await services.limiter.enqueue(job)
-    services.metrics.count("tokenmill_jobs_submitted_total", model=job.model, lane=job.lane)
+    services.metrics.count("tokenmill_jobs_submitted_total", model=job.model_id, lane=job.lane)
     fields = {"tenant": tenant.name, "request_id": request_id, "model": job.model, "job": brief(job.id)}
     log.info(
         "submit_job succeeded", extra={"fields": fields | {"lane": job.lane, "prompt_tokens": job.num_prompt_tokens}}

@@ -113,7 +113,7 @@ async def _submit(body: ResponsesBody, services: Services, request_log: RequestL
     prepared = await connection.result_of(services.preparer.prepare(body, tenant, Lane.BACKGROUND))
     job = replace(prepared.job, traceparent=request_log.traceparent)
     request_log.headers |= await services.limiter.enqueue(job)
-    services.metrics.count("tokenmill_jobs_submitted_total", model=job.model, lane=job.lane)
+    services.metrics.count("tokenmill_jobs_submitted_total", model=job.model_id, lane=job.lane)
     request_log.submitted(job)
     if body.stream:
         return await stream_stored_job(job.id, tenant, services.queue, services.relay)

@@ -56,12 +56,14 @@ class RequestLog:
         self._span = tracer.start_span(name, context_of(request_headers.get("traceparent")), trace.SpanKind.SERVER)
         self._validating = tracer.start_span("validate", trace.set_span_in_context(self._span))
         self._fields: dict[str, Any] = {"tenant": tenant.name, "request_id": request_id}
+        self._model_id = ""
         self._closed = False
         self.traceparent = traceparent_of(self._span)
         metrics.count("tgi_request_count")
 
     def validated(self, job: NewJob, num_characters: int, compute_type: str) -> None:
         requests = job.requests
+        self._model_id = job.model_id
         self._validating.end()
         self.headers["x-compute-type"] = compute_type
         self.headers["x-compute-characters"] = str(num_characters)
@@ -87,9 +89,7 @@ class RequestLog:
     def succeeded(self, num_tokens: int, num_accepted_drafts: int, state: JobState | None) -> None:
         """Close the record of a request that was answered. `state` has Redis's times, if Redis could be asked."""
         self._record_durations(num_tokens, state)
-        self._metrics.observe(
-            "tokenmill_request_duration_seconds", self._fields["total_time"], model=self._fields["model"]
-        )
+        self._metrics.observe("tokenmill_request_duration_seconds", self._fields["total_time"], model=self._model_id)
         self._metrics.count("tgi_request_success")
         if num_tokens:
             self._metrics.observe("tgi_request_generated_tokens", num_tokens)
@@ -108,6 +108,7 @@ class RequestLog:
 
     def submitted(self, job: NewJob) -> None:
         """Close the record of a request that goes on as a job."""
+        self._model_id = job.model_id
         self._fields |= {"model": job.model, "job": brief(job.id), "prompt_tokens": job.num_prompt_tokens}
         self._metrics.count("tgi_request_success")
         self._close("submitted")
@@ -137,7 +138,7 @@ class RequestLog:
 
     def _close(self, outcome: str) -> None:
         self._closed = True
-        labels = {"model": self._fields.get("model", ""), "status": str(self._fields.get("status", 200))}
+        labels = {"model": self._model_id, "status": str(self._fields.get("status", 200))}
         self._metrics.count("tokenmill_requests_total", 1, **labels)
         self._metrics.count("tokenmill_tenant_requests_total", 1, tenant=self.tenant.name, **labels)
         if self._validating.is_recording():

@@ -54,6 +54,7 @@ class NewJob:
     kept_input: KeptInput | None = None  # for later jobs to go on from. With it, even a direct request is kept
     tenant: Tenant = SOLE_TENANT
     model: str = ""  # the name under which its usage is counted
+    model_id: str = ""  # as metrics name it
     has_output: bool = True  # or else its tokens only carry vectors or scores
 
     @property

@@ -11,11 +11,10 @@ from common.redis.connection import connect
 from tests.support import faults
 from tests.support.background import WITH_WEBHOOKS, run_batch
 from tests.support.cluster import eventually
-from tests.support.commands import ROOT
+from tests.support.commands import ACL, ROOT
 from tests.support.http import events, native
 from tests.support.receiver import Receiver
 
-ACL = re.search(r"^ACL SETUSER [^`]*", (ROOT / "docs/deployment.md").read_text(), re.MULTILINE)[0].split()
 ALLOWED = {word[1:] for word in ACL if word.startswith("+")}
 CONTAINERS = "xgroup", "xinfo", "pubsub"  # commands that are allowed by subcommand
 

@@ -101,7 +101,7 @@ def test_idempotency_keys_and_the_prefix_cache_are_kept_apart(pool):
     assert num_cached("cached") == totals(as_tenant(pool, "cached"), "cached")["cached_tokens"] > 0
 
 
-def test_usage_is_what_the_replies_said(pool):
+def test_usage_is_what_the_replies_said(pool, tiny):
     api = as_tenant(pool, "counted")
     bodies = [completion(["a b", "c d e"], n=2), completion(max_tokens=0, echo=True), chat()]
     paths = "/v1/completions", "/v1/completions", "/v1/chat/completions"
@@ -122,7 +122,7 @@ def test_usage_is_what_the_replies_said(pool):
     def metrics(caller, **headers):
         return caller.http.get("/metrics", headers=headers).text
 
-    assert 'tokenmill_tenant_requests_total{tenant="counted",model="mill",status="200"} 3' in metrics(pool)
+    assert f'tokenmill_tenant_requests_total{{tenant="counted",model="{tiny}",status="200"}} 3' in metrics(pool)
     assert 'tenant="counted"' in metrics(as_tenant(pool, "admin"), via="proxy")
     assert "tenant=" not in metrics(pool, via="proxy") + metrics(as_tenant(pool, "other"))
 

@@ -1,9 +1,11 @@
 """One pool over a Redis Cluster of three masters, each with a replica."""
 
 import asyncio
+import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psutil
 import pytest
@@ -19,6 +21,7 @@ from common.redis.connection import connect
 from tests.support import faults
 from tests.support.background import WITH_WEBHOOKS, run_batch
 from tests.support.cluster import eventually
+from tests.support.commands import ACL, ROOT
 from tests.support.http import chat, completion, events, native
 from tests.support.queues import PLENTY, POOL
 from tests.support.receiver import Receiver
@@ -83,6 +86,27 @@ def test_streams_stay_whole_through_a_migration_and_a_failover(cluster, nodes):
     assert eventually(lambda: api.http.get("/usage").is_success)
     assert totals(api, "default")["output_tokens"] == 3 * NUM_STREAMS * LENGTH
     assert not [process.log for process in cluster.processes if "Traceback" in process.log]
+
+
+def test_flowing_streams_survive_a_planned_failover_and_a_crash_under_the_least_acl(cluster, nodes):
+    manual = (ROOT / "docs/redis-cluster.md").read_text()
+    for node in nodes.nodes:
+        node.client.execute_command(*ACL, *re.search(r"add `(\+cluster[^`]*)`", manual)[1].split())
+    cluster.settings["redis_url"] = nodes.url.replace("://", "://tokenmill:PASSWORD@")
+    for _ in range(2):
+        cluster.worker(faults.paced)
+    api = cluster.api()
+    assert len(run_batch(api, 3)) == 3
+    with ThreadPoolExecutor(NUM_STREAMS) as threads:
+        expected = list(threads.map(stream, [api] * NUM_STREAMS, range(NUM_STREAMS)))
+        for fault in partial(nodes.replicas[0].cluster, "FAILOVER"), nodes.masters[1].kill:
+            total = totals(api, "default")["requests"]
+            streams = [threads.submit(stream, api, number) for number in range(NUM_STREAMS)]
+            eventually(lambda total=total: totals(api, "default")["requests"] == total + NUM_STREAMS)
+            time.sleep(0.2)  # for the replicas to have the jobs
+            fault()
+            assert [each.result() for each in streams] == expected
+    assert not [entry for node in nodes.live_nodes() for entry in node.client.acl_log()]
 
 
 def test_each_master_carries_about_a_third(cluster, nodes):

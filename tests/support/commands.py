@@ -1,6 +1,7 @@
 """The installed command, and other programs."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+ACL = re.search(r"^ACL SETUSER [^`]*", (ROOT / "docs/deployment.md").read_text(), re.MULTILINE)[0].split()
 TOKENMILL = str(Path(sys.executable).with_name("tokenmill"))
 
 

@@ -19,7 +19,7 @@ class Node:
         self.bus_port = free_port()
         folder.mkdir()
         flags = {"bind": HOST, "port": self.port, "cluster-port": self.bus_port, "dir": folder, "logfile": "log"}
-        flags |= {"cluster-enabled": "yes", "cluster-node-timeout": 3000, "repl-diskless-sync-delay": 0, "save": ""}
+        flags |= {"cluster-enabled": "yes", "cluster-node-timeout": 5000, "repl-diskless-sync-delay": 0, "save": ""}
         words = [word for flag, value in flags.items() for word in (f"--{flag}", str(value))]
         self.process = subprocess.Popen([find_server(), *words, *options])
         self.client = redis.Redis(HOST, self.port, decode_responses=True)

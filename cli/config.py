@@ -27,13 +27,11 @@ def read_config(path: Path, settings: type[Settings], given: Mapping[str, Any]) 
         if "model_id" in values:
             raise StartupError(f"--config {path} has both model_id and [models] sections: give each model a section")
         models = {name: _by_setting(section, path) for name, section in sections.items()}
-        _move_to_first_section(values, models)
-        of_models = _from_sections(_chosen(models, given.get("model_id"), path), given)
-        # What names models adds to the sections, and does not replace them.
-        whole = values | dict(given)
-        of_models["served_model_name"][:0] = _as_list(whole.get("served_model_name", []))
-        if "model_settings" in whole:
+        if "model_settings" in values or "model_settings" in given:
             raise StartupError(f"--config {path} has [models] sections: put what --model-settings says in those")
+        _move_to_sections(values, models, path)
+        of_models = _from_sections(_chosen(models, given.get("model_id"), path), given)
+        of_models["served_model_name"][:0] = _as_list(given.get("served_model_name", []))
         given = dict(given) | of_models
     # One file serves every role, and each takes its own.
     return {name: value for name, value in (values | dict(given)).items() if name in settings.model_fields}
@@ -46,57 +44,68 @@ def _by_setting(table: Values, path: Path) -> Values:
         similar = difflib.get_close_matches(name, ServeSettings.model_fields, n=1, cutoff=0.75)
         advice = f"did you mean {similar[0]}?" if similar else 'a section\'s name needs quotes if it has a "."'
         raise StartupError(f"--config {path} has {name!r}, which is not a setting: {advice}")
+    for name, value in values.items():
+        if value == "":
+            raise StartupError(f"--config {path} leaves {name} empty: give it a value, or leave it out")
     return values
 
 
-def _move_to_first_section(values: Values, models: dict[str, Values]) -> None:
-    """Keep what belongs to the first model with it, also in a process that serves only another."""
+def _move_to_sections(values: Values, models: dict[str, Values], path: Path) -> None:
+    """Keep what belongs to one model with it, also in a process that serves only another."""
     first = next(iter(models.values()))
     for name in values.keys() & FIRST_MODEL_SETTINGS:
         first.setdefault(name, values.pop(name))
-    names = _as_list(values.get("served_model_name", []))
-    values["served_model_name"] = [name for name in names if "=" in name]
-    first["served_model_name"] = [name for name in names if "=" not in name] + _as_list(
-        first.get("served_model_name", [])
-    )
+    for entry in _as_list(values.pop("served_model_name", [])):
+        served_name, _, model_id = entry.partition("=")
+        section = models[_section_of(model_id, models, path)] if model_id else first
+        section["served_model_name"] = [*_as_list(section.get("served_model_name", [])), served_name]
 
 
 def _chosen(models: dict[str, Values], wanted: Any, path: Path) -> dict[str, Values]:
-    """Keep the sections that --model-id names, by their own names or by their ids. Without it, keep all."""
+    """Keep the sections that --model-id names. Without it, keep all."""
     if wanted is None:
         return models
     chosen = {}
     for entry in _as_list(wanted):
-        model_id, revision = split_revision(entry)
-        matches = (name for name, section in models.items() if model_id in (name, _split_id(name, section)[0]))
-        name = next(matches, None)
-        if name is None:
-            raise StartupError(
-                f"--model-id {model_id} has no section in --config {path}: give one of {', '.join(models)}"
-            )
+        name = _section_of(entry, models, path)
         chosen[name] = models[name]
+        _, revision = split_revision(entry)
         if revision:
-            chosen[name] |= {"model_id": _split_id(name, chosen[name])[0], "revision": revision}
+            model_id, _ = _split_id(name, models[name])
+            chosen[name] |= {"model_id": f"{model_id}@{revision}"}
     return chosen
+
+
+def _section_of(entry: str, models: dict[str, Values], path: Path) -> str:
+    """Find a section by its own name or by its model's id."""
+    wanted, _ = split_revision(entry)
+    for name, section in models.items():
+        model_id, _ = _split_id(name, section)
+        if wanted in (name, model_id):
+            return name
+    raise StartupError(f"the model {wanted} has no section in --config {path}: give one of {', '.join(models)}")
 
 
 def _from_sections(models: dict[str, Values], given: Mapping[str, Any]) -> Values:
     """Restate the sections as the settings that name models, and as `model_settings`."""
     values: Values = {"model_id": [], "served_model_name": [], "model_settings": {}}
+    overridden = set(given)
     for name, section in models.items():
         model_id, revision = _split_id(name, section)
+        if not revision and "revision" not in given:  # as with flags, an `@revision` wins over all else
+            revision = section.get("revision")
         names = [name] if split_revision(name)[0] != model_id else []
         names += _as_list(section.get("served_model_name", []))
-        values["model_id"].append(f"{model_id}@{revision}" if revision and "revision" not in given else model_id)
+        values["model_id"].append(f"{model_id}@{revision}" if revision else model_id)
         values["served_model_name"] += [f"{served_name}={model_id}" for served_name in names]
-        others = section.keys() - {"model_id", "revision", "served_model_name", *given}
+        others = section.keys() - {"model_id", "revision", "served_model_name", *overridden}
         values["model_settings"][model_id] = {setting: section[setting] for setting in others}
+        overridden.difference_update(FIRST_MODEL_SETTINGS)
     return values
 
 
 def _split_id(name: str, section: Values) -> tuple[str, str | None]:
-    model_id, revision = split_revision(str(section.get("model_id", name)))
-    return model_id, revision or section.get("revision")
+    return split_revision(str(section.get("model_id", name)))
 
 
 def _as_list(value: Any) -> list[str]:

@@ -5,23 +5,20 @@ from typing import NoReturn
 
 from api.jobs.services import Services
 from common.queue.unserved import UnservedPool
-from common.queue.usage import Ledger
 
 INTERVAL_S = 1.0
 
 
 async def sweep_pools(services: Services) -> NoReturn:
     is_discovered = False
-    weighed = None
+    applied = None
     while True:
         with services.outages.tolerated():
             await _sweep_once(services)
             tenants = services.keyring.tenants
-            if services.settings.keys_file and tenants is not weighed:  # or queued jobs would keep their old weights
-                weights = {name: tenant.weight for name, tenant in tenants.items()}
-                for partition in services.models.all_partitions():
-                    await Ledger(services.redis, partition.id).set_weights(weights)
-                weighed = tenants
+            if services.settings.keys_file and tenants is not applied:
+                await services.limiter.apply_terms(tenants.values())
+                applied = tenants
             if not is_discovered:
                 await services.queue.directory.discover()
                 is_discovered = True

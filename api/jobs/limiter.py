@@ -2,14 +2,15 @@
 
 import asyncio
 import math
+import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from contextlib import asynccontextmanager, nullcontext, suppress
 
 from redis.asyncio import Redis
 from redis.exceptions import RedisError
 
-from api.errors import ApiError, RateLimited, invalid
+from api.errors import ApiError, RateLimited, invalid, redis_unavailable
 from api.jobs.queue import QueueClient, Share
 from api.jobs.registry import ModelRegistry
 from common.queue.jobs import NewJob
@@ -33,6 +34,7 @@ class Limiter:
         self._queue = queue
         self._rates = Rates(redis)
         self._locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._failed_at: dict[str, float] = {}
 
     async def count_request(self, tenant: Tenant) -> Headers:
         """Count a request before any work goes into it. It is refused too while the tenant has no tokens left."""
@@ -64,6 +66,25 @@ class Limiter:
         """Return what a tenant's jobs leave for its files and batches."""
         return await _allowed_bytes(tenant, self._ledgers())
 
+    async def apply_terms(self, tenants: Collection[Tenant]) -> None:
+        """Tell Redis of a new keys file, so that it holds for queued jobs too."""
+        weights = {tenant.name: tenant.weight for tenant in tenants}
+        for partition in self._models.all_partitions():
+            await Ledger(self._redis, partition.id).set_weights(weights)
+        await self._rates.forget_tokens(tenant.name for tenant in tenants if not tenant.tokens_per_minute)
+
+    @asynccontextmanager
+    async def _one_at_a_time(self, tenant: Tenant) -> AsyncIterator[None]:
+        asked_at = time.monotonic()
+        async with self._locks[tenant.name]:
+            if self._failed_at.get(tenant.name, 0.0) > asked_at:  # or each would wait for a timeout of its own
+                raise redis_unavailable()
+            try:
+                yield
+            except RedisError:
+                self._failed_at[tenant.name] = time.monotonic()
+                raise
+
     async def _enqueue_within_share(self, job: NewJob) -> None:
         tenant = job.tenant
         partition = self._queue.pool_of(job.id)
@@ -72,7 +93,7 @@ class Limiter:
         others = [ledger for ledger in self._ledgers() if ledger.id != partition.id] if has_limit else []
         # Files and answers leave a batch job's lines their room, or its own answers could stop it for good.
         stores = others if job.batch_id else [*others, Ledger(self._redis)]
-        async with self._locks[tenant.name] if others else nullcontext():
+        async with self._one_at_a_time(tenant) if others else nullcontext():
             share = Share(
                 num_partitions=len(self._models.siblings(partition.id)),
                 tenant_sequences=await _allowed_sequences(job, others),

@@ -48,6 +48,7 @@ class Claim:
     ending: list[str] | str | None = None  # the hints that it leaves when it finishes, or why it failed
     num_cached: int = 0  # of its prompt's tokens, once it has finished
     tenant: str = DEFAULT_NAME
+    leaves_hints: bool = True  # not in a partition that this worker seldom looks at
 
     @property
     def id(self) -> str:
@@ -74,7 +75,8 @@ class Claim:
         if token.finish:
             request = self.request
             output = self.inherited + self.generated
-            self.ending = [] if request.pooling else hints(request.prompt, output, request.cache_salt)
+            has_hints = self.leaves_hints and not request.pooling
+            self.ending = hints(request.prompt, output, request.cache_salt) if has_hints else []
             self.num_cached = token.finish.cached_tokens
 
     def fail(self, why: str) -> None:
@@ -195,8 +197,14 @@ class WorkerQueue(LogReader):
     async def has_overdue_work(self) -> bool:
         return bool(await self._run("overdue"))
 
-    async def worker_ids(self) -> list[str]:
-        return [id_.decode() for id_ in await self.redis.zrange(self.key(Key.WORKERS), 0, -1)]
+    async def claiming_workers(self) -> set[str]:
+        """Return the ids of the workers that are not draining."""
+        listed = await self.redis.zrange(self.key(Key.WORKERS), 0, -1)
+        draining = await self.redis.smembers(self.key(Key.DRAINING))
+        return {id_.decode() for id_ in listed if id_ not in draining}
+
+    async def mark_draining(self) -> None:
+        await self.redis.sadd(self.key(Key.DRAINING), self.worker_id)
 
     async def reap(self) -> int:
         """Release the leases of workers whose connection has closed. Return how many others are connected."""

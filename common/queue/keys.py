@@ -29,6 +29,7 @@ class Key(StrEnum):
     WORKER = "worker:"
     PRESENCE = "presence:"
     CONNECTED = "connected"
+    DRAINING = "draining"
     HINT = "hint:"
     WEBHOOKS = "webhooks"
     METRICS = "metrics"

@@ -1,8 +1,9 @@
 """A tenant's limits a minute, as token buckets that all APIs share."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
+from common.queue.keys import Key
 from common.queue.keyspace import Keyspace
 from common.queue.scripts import by_name
 
@@ -34,3 +35,10 @@ class Rates(Keyspace):
         }
         reply = by_name(await self._run("rate", tenant=tenant, buckets=described, outputs=outputs))
         return bool(reply["is_taken"]), {name: float(level) for name, level in by_name(reply["levels"]).items()}
+
+    async def forget_tokens(self, tenants: Iterable[str]) -> None:
+        """Drop the buckets of tenants that have no limit on tokens, so that a later one finds nothing owed."""
+        async with self.redis.pipeline(transaction=False) as pipeline:
+            for tenant in tenants:
+                pipeline.hdel(self.key(Key.RATES, tenant), "tokens")
+            await pipeline.execute()

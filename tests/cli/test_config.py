@@ -72,6 +72,7 @@ def test_flags_and_variables_win(read, monkeypatch):
         ("prot = 1", "did you mean port"),
         ("port = 0", "in --config, port = 0 is wrong"),
         ("api_key = 5", r"api_key = \.\.\. is wrong"),
+        ('api_key = ""', "leaves api_key empty"),
         ("models = 1", "as a section"),
         ("[models.a]\nport = 1", "port cannot be set for a alone"),
         ('[models.a]\nquantize = "int3"', "in the settings of a, quantize = int3 is wrong"),
@@ -100,3 +101,11 @@ def test_what_belongs_to_the_first_model_stays_with_it(read):
     assert read("api", "--served-model-name", "z", text=text).served_names == {"z": "a", "main": "a"}
     with pytest.raises(StartupError, match="c has no section"):
         read("worker", "--model-id", "c", text=text)
+
+
+def test_what_is_given_for_one_model_leaves_the_others_alone(read):
+    text = 'served_model_name = ["e=b"]\n[models.a]\n[models.b]\nlora_adapters = ["y"]'
+    workers = worker_settings(read("serve", "--lora-adapters", "x", text=text), num_gpus=0)
+    assert [each.lora_adapters for each in workers] == [("x",), ("y",)]
+    assert [read("api", "--model-id", id_, text=text).served_names for id_ in "ab"] == [{}, {"e": "b"}]
+    assert read("api", "--model-id", "a@v2", "--revision", "v1", text=text).models == [("a", "v2")]

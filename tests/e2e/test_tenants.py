@@ -262,7 +262,9 @@ def test_a_tenant_at_its_limit_fills_nobody_s_queue(cluster, tmp_path):
     cluster.assert_clean()
 
 
-def test_a_busy_worker_gives_tokens_by_weight_and_a_light_tenant_the_next_place(cluster, tmp_path):
+@pytest.mark.parametrize("num_partitions", [1, 3])
+def test_a_busy_worker_gives_tokens_by_weight_and_a_light_tenant_the_next_place(cluster, tmp_path, num_partitions):
+    cluster.settings["queue_partitions"] = num_partitions
     api = cluster.api(keys_file=write_keys(tmp_path / "keys.toml", three={"weight": 3}, one={}, light={}))
     callers = {name: as_tenant(api, name) for name in ("one", "three", "light")}
     ids = {name: [callers[name].submit(native()) for _ in range(100)] for name in ("one", "three")}
@@ -275,5 +277,6 @@ def test_a_busy_worker_gives_tokens_by_weight_and_a_light_tenant_the_next_place(
 
     light = callers["light"].job(light_id, wait=60)
     starts = [job["started_at"] for name in ids for job in callers[name].http.get("/jobs?limit=100").json()["data"]]
-    assert not [start for start in starts if start and light["created_at"] < start < light["started_at"]]
+    passed_by = [start for start in starts if start and light["created_at"] < start < light["started_at"]]
+    assert len(passed_by) <= 4 * (num_partitions - 1)  # a batch from each other partition
     assert len(events(callers["light"].http.post("/generate_stream", json=native()))) == 20

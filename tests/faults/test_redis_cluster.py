@@ -163,7 +163,8 @@ async def test_a_node_that_hangs_keeps_no_worker_from_the_others(nodes):
         partitions.look_for_work()
         process = nodes.master_of(hung).process
         process.send_signal(signal.SIGSTOP)
-        assert {pool_of(claim.job_id) for claim in await partitions.claim(PLENTY, PLENTY)} == set(healthy)
+        claims = [claim for _ in range(2) for claim in await partitions.claim(PLENTY, PLENTY)]
+        assert {pool_of(claim.job_id) for claim in claims} == set(healthy)
         process.send_signal(signal.SIGCONT)
         claims = []
         while not claims:  # the late claim is given back

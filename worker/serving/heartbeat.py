@@ -99,9 +99,14 @@ class Heartbeat:
         await self._queue.add_metrics(self._loop.telemetry.metrics.take())
 
     async def _share_partitions(self) -> None:
-        if len(self._loop.partitions.all) <= MIN_OWN_PARTITIONS or time.monotonic() < self._shares_again_at:
+        if len(self._loop.partitions.all) <= MIN_OWN_PARTITIONS:
             return
-        worker_ids = sorted({*await self._queue.worker_ids(), self._queue.worker_id})
+        if self._loop.is_draining:  # so that the others take its partitions as their own
+            await self._queue.mark_draining()
+            return
+        if time.monotonic() < self._shares_again_at:
+            return
+        worker_ids = sorted(await self._queue.claiming_workers() | {self._queue.worker_id})
         self._loop.partitions.choose_own(worker_ids)
         self._shares_again_at = time.monotonic() + len(worker_ids) * SHARING_S_PER_WORKER
 

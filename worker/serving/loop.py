@@ -53,6 +53,10 @@ class Loop:
         self._pacer = Pacer() if loaded.paces_prompts else None
         self._num_owed_steps = 0  # to the sequences that a trial has kept waiting
 
+    @property
+    def is_draining(self) -> bool:
+        return self._phase is not Phase.SERVING
+
     def wind_down(self) -> None:
         """Start to drain, or if that has begun, hand everything back and leave."""
         self._phase = Phase.DRAINING if self._phase is Phase.SERVING else Phase.LEAVING

@@ -73,12 +73,15 @@ class Partition:
             for helper in self._subscriptions, self.publisher, reaper:
                 tasks.create_task(helper.run())
 
-    async def claim(self, lane: Lane, budget: Budget, patience_s: float | None) -> Claimed:
-        """Claim from one lane. After a failure, the partition is left alone until a heartbeat reaches it."""
+    async def claim(self, lane: Lane, budget: Budget, patience_s: float | None) -> Claimed | None:
+        """Claim from one lane, or return None if that takes too long.
+
+        After a failure, the partition is left alone until a heartbeat reaches it.
+        """
         if self._is_slow:
             return NOTHING
         self._is_claim_wanted = True
-        claimed: Claimed = await self._wait_for(self._claim(lane, budget), patience_s) or NOTHING
+        claimed: Claimed | None = await self._wait_for(self._claim(lane, budget), patience_s)
         self._is_claim_wanted = False
         return claimed
 
@@ -124,7 +127,7 @@ class Partitions:
         self._on_work = on_work
         self._on_ended = on_ended
         self._by_id: dict[str, Partition] = {}
-        self._in_turn: deque[Partition] = deque()  # the next to be claimed from comes first
+        self._in_turn: dict[Lane, deque[Partition]] = {lane: deque() for lane in Lane}  # the next one first
         self._unstarted: asyncio.Queue[Partition] = asyncio.Queue()
         self._add(first)
 
@@ -143,7 +146,8 @@ class Partitions:
     def _add(self, queue: WorkerQueue) -> None:
         partition = self._by_id[queue.id] = Partition(queue, self._on_work, self._forget)
         self.all.append(partition)
-        self._in_turn.append(partition)
+        for in_turn in self._in_turn.values():
+            in_turn.append(partition)
         self._unstarted.put_nowait(partition)
 
     async def run(self) -> NoReturn:
@@ -166,18 +170,22 @@ class Partitions:
         for lane, budget in (Lane.INTERACTIVE, interactive), (Lane.BACKGROUND, background):
             if budget.sequences <= 0:
                 continue
-            candidates = [partition for partition in self._in_turn if lane in partition.lanes_left]
+            in_turn = self._in_turn[lane]
+            candidates = [partition for partition in in_turn if lane in partition.lanes_left]
             for partition in sorted(candidates, key=lambda partition: not partition.is_own):
                 left = _budget_left(budget, claims)
                 if left.sequences <= 0 or left.prefill_tokens <= 0 or any(claim.on_trial for claim in claims):
                     return claims
                 claimed = await partition.claim(lane, left, self._patience_s)
+                if claimed is None:  # its node may have more partitions, and no step should wait for them all
+                    self._on_work()
+                    return claims
                 claims += claimed.claims
-                self._in_turn.remove(partition)
+                in_turn.remove(partition)
                 if claimed.is_budget_spent and not claimed.claims:  # or short prompts would pass a long one for ever
-                    self._in_turn.appendleft(partition)
+                    in_turn.appendleft(partition)
                 else:
-                    self._in_turn.append(partition)
+                    in_turn.append(partition)
                 if claimed.is_budget_spent:
                     return claims
         return claims
@@ -187,7 +195,9 @@ class Partitions:
         return PATIENCE_S if len(self.all) > 1 else None
 
     def hold(self, claim: Claim) -> None:
-        self.claims[claim.id] = self._of(claim).publisher.claims[claim.id] = claim
+        partition = self._of(claim)
+        claim.leaves_hints = partition.is_own
+        self.claims[claim.id] = partition.publisher.claims[claim.id] = claim
 
     async def complete(self, claim: Claim) -> None:
         await self._of(claim).bulk.complete(claim)

@@ -27,6 +27,7 @@ local function unlist_worker(worker_id)
   redis.call('DEL', KEY.WORKER .. worker_id)
   redis.call('ZREM', KEY.WORKERS, worker_id)
   redis.call('SREM', KEY.CONNECTED, worker_id)
+  redis.call('SREM', KEY.DRAINING, worker_id)
 end
 
 local function wake_workers()

@@ -26,9 +26,6 @@ end
 local had_token_limit = redis.call('HEXISTS', rates, 'tokens') == 1
 local new_output = take_new_output()
 local owed = { requests = 0, tokens = had_token_limit and new_output or 0 }
-if not args.buckets.tokens then
-  redis.call('HDEL', rates, 'tokens')
-end
 
 local levels = {}
 local is_taken = true

@@ -158,7 +158,7 @@ async def test_output_from_a_time_without_a_limit_is_not_owed(jobs):
     rates = Rates(jobs.redis)
     limited = {"requests": Bucket(100, 1), "tokens": Bucket(100, 0)}
     await rates.take("mill", limited, limited, {POOL: 0})
-    await rates.take("mill", {"requests": Bucket(100, 1)}, ["requests"], {})
+    await rates.forget_tokens(["mill"])
     assert (await rates.take("mill", limited, limited, {POOL: 50_000}))[0]
     is_taken, levels = await rates.take("mill", limited, limited, {POOL: 100_000})
     assert (is_taken, levels["tokens"]) == (False, pytest.approx(-49_900, abs=50))

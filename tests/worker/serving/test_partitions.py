@@ -1,5 +1,7 @@
 """The order in which a worker claims from a pool's partitions."""
 
+import signal
+
 import pytest
 
 from common.generation import Budget, GenerationRequest
@@ -45,6 +47,17 @@ async def test_one_budget_covers_all_and_interactive_work_comes_first(partitions
     assert not partitions.may_have_work
 
 
+async def test_interactive_traffic_costs_a_partition_no_background_turns(partitions):
+    for number in range(3):
+        for _ in range(2):
+            await submit(partitions, number, 1 + number, Lane.BACKGROUND)
+    served = []
+    for _ in range(3):
+        await submit(partitions, 0, 9)
+        served += await lengths(partitions, Budget(2, 100, 100))
+    assert served == [9, 1, 9, 2, 9, 3]
+
+
 async def test_short_prompts_do_not_keep_passing_a_long_one(partitions):
     await submit(partitions, 1, 800)
     assert await lengths(partitions, Budget(9, 100, 500)) == []
@@ -64,7 +77,7 @@ def test_every_partition_is_some_worker_s_own_and_none_has_many(num_partitions, 
 
 def test_a_worker_keeps_to_its_own_partitions_until_others_are_left_waiting(cluster):
     cluster.settings["queue_partitions"] = 6
-    cluster.worker(faults.paced, max_batch_size=1)
+    small = cluster.worker(faults.paced, max_batch_size=1)
     roomy = cluster.worker()
     api = cluster.api()
     client = cluster.redis.client
@@ -75,5 +88,7 @@ def test_a_worker_keeps_to_its_own_partitions_until_others_are_left_waiting(clus
 
     assert [worker_of(api.submit(native(max_new_tokens=2))) for _ in range(6)].count(roomy.pid) == 3
     with cluster.holding(steps=1):
-        job_ids = [api.submit(native()) for _ in range(6)]
+        job_ids = [api.submit(native() | {"priority": "interactive"}) for _ in range(6)]
         eventually(lambda: [api.job(job_id)["status"] for job_id in job_ids].count("completed") == 5)
+        small.signal(signal.SIGTERM)  # the other then listens to the partitions that it is draining from, too
+        eventually(lambda: sum(count for _, count in client.pubsub_numsub(*client.pubsub_channels("*:wake"))) == 9)

@@ -119,8 +119,7 @@ class BatchRunner:
     async def _statuses(self, job_ids: list[str]) -> dict[str, Status]:
         """Read the statuses of those jobs that Redis has, with one call to each pool."""
         statuses = {}
-        for pool in {self._services.queue.pool_of(job_id) for job_id in job_ids}:
-            in_pool = [job_id for job_id in job_ids if job_id.startswith(pool.id)]
+        for pool, in_pool in self._services.queue.by_pool(job_ids).items():
             for job_id, status in zip(in_pool, await pool.statuses(in_pool), strict=True):
                 if status is not None:
                     statuses[job_id] = status

@@ -102,8 +102,8 @@ class Limiter:
             await self._queue.enqueue(job, share)
 
     def _ledgers(self) -> list[Ledger]:
-        served = [partition.id for partition in self._models.all_partitions()]
-        return [Ledger(self._redis, pool_id) for pool_id in {*served, *self.registered_pools}]
+        pool_ids = {*self._models.all_partition_ids(), *self.registered_pools}
+        return [Ledger(self._redis, pool_id) for pool_id in pool_ids]
 
     async def _take(self, tenant: Tenant, buckets: Mapping[str, Bucket], only: str | None = None) -> Headers:
         """Pay from the buckets, or raise a 429. With `only`, no other bucket can refuse."""

@@ -1,11 +1,10 @@
 """Lists a tenant's submitted jobs, in every pool that has any."""
 
-from collections import defaultdict
 from collections.abc import AsyncIterator
 
 from api.http.json import Json
 from api.jobs.services import Services
-from common.queue.jobs import JobQueue, JobState
+from common.queue.jobs import JobState
 from common.queue.keys import Key
 from common.queue.listing import Index, walk
 from common.tenants import Tenant
@@ -15,7 +14,7 @@ async def list_jobs(
     services: Services, tenant: Tenant, after: str | None, *, newest_first: bool
 ) -> AsyncIterator[Json]:
     """Describe each job without its text and its result, from the one that follows `after`."""
-    served = [partition.id for partition in services.models.all_partitions()]
+    served = services.models.all_partition_ids()
     pools = map(services.queue.pool, {*served, *await services.queue.directory.pools()})
     indexes = [Index(pool, pool.index_key(Key.JOBS, owner)) for pool in pools for owner in tenant.owners]
     async for job_ids in walk(indexes, after, newest_first=newest_first):
@@ -26,11 +25,8 @@ async def list_jobs(
 
 
 async def _read_states(job_ids: list[str], services: Services) -> dict[str, JobState | None]:
-    by_pool: dict[JobQueue, list[str]] = defaultdict(list)
-    for job_id in job_ids:
-        by_pool[services.queue.pool_of(job_id)].append(job_id)
     states: dict[str, JobState | None] = {}
-    for pool, in_pool in by_pool.items():
+    for pool, in_pool in services.queue.by_pool(job_ids).items():
         states.update(zip(in_pool, await pool.read_states(in_pool), strict=True))
     return states
 

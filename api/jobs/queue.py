@@ -1,5 +1,6 @@
 """Queues, reads and cancels jobs, in whichever pool they belong to."""
 
+from collections import defaultdict
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -60,6 +61,12 @@ class QueueClient:
         if not pool_id:
             raise not_found("job")
         return self.pool(pool_id)
+
+    def by_pool(self, job_ids: list[str]) -> dict[JobQueue, list[str]]:
+        groups = defaultdict(list)
+        for job_id in job_ids:
+            groups[self.pool_of(job_id)].append(job_id)
+        return groups
 
     async def enqueue(self, job: NewJob, share: Share = WHOLE) -> None:
         """Queue a job. A refusal by the tenant's own limits is raised as it is."""

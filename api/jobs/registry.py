@@ -69,6 +69,9 @@ class ModelRegistry:
     def all_partitions(self) -> list[JobQueue]:
         return [partition for partitions in self.partitions.values() for partition in partitions]
 
+    def all_partition_ids(self) -> set[str]:
+        return {partition.id for partition in self.all_partitions()}
+
     def siblings(self, partition_id: str) -> list[str]:
         """List the partitions of the pool that has this one."""
         for partitions in self.partitions.values():

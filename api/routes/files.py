@@ -43,7 +43,7 @@ async def upload_file(
 
     if not file.size:
         raise invalid("`file` is empty")
-    if file.size > (tenant.max_stored_bytes or file.size):
+    if tenant.max_stored_bytes and file.size > tenant.max_stored_bytes:
         raise too_large(tenant, "`file`")
     now = int(time.time())
     limit = services.settings.max_file_bytes

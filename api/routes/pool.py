@@ -135,7 +135,7 @@ async def _describe(services: Services, model: ServedModel, tenant: Tenant, jobs
 
 async def _other_pools(services: Services, tenant: Tenant) -> list[Json]:
     """Describe the pools that have jobs, but no model at this API. An admin sees all, and others those with theirs."""
-    served = {partition.id for partition in services.models.all_partitions()}
+    served = services.models.all_partition_ids()
     described = []
     for pool_id in await services.queue.directory.pools():
         if pool_id in served or not (waiting := await UnservedPool(services.redis, pool_id).waiting_jobs()):
@@ -159,7 +159,7 @@ async def _other_pools(services: Services, tenant: Tenant) -> list[Json]:
 async def _followed_in_other_pools(services: Services, tenant: Tenant, ids: list[str]) -> list[JobSummary]:
     """Look up the followed jobs whose models this API does not serve, as after a restart with another model."""
     named_pools = {pool_id for id_ in ids if (pool_id := pool_of(id_))}
-    served = {partition.id for partition in services.models.all_partitions()}
+    served = services.models.all_partition_ids()
     jobs = []
     for pool_id in sorted(named_pools - served):
         if await services.queue.may_exist(pool_id):

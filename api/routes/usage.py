@@ -48,8 +48,7 @@ async def usage(
 
 async def _all_ledgers(services: Services) -> list[Ledger]:
     directory = services.queue.directory
-    served = [partition.id for partition in services.models.all_partitions()]
-    pool_ids = {*served, *await directory.pools(), *await directory.retired_pools()}
+    pool_ids = {*services.models.all_partition_ids(), *await directory.pools(), *await directory.retired_pools()}
     return [Ledger(services.redis, pool_id) for pool_id in pool_ids]
 
 

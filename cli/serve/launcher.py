@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 def run_serve(settings: ServeSettings) -> None:
     """Start Redis, the workers and the API, and keep them running until a signal comes."""
     bind(settings.hostname, settings.port).close()  # the quick checks come before a long download
-    Keyring(settings)
+    Keyring(settings)  # refuses a bad keys file
     if settings.ngrok:
         check_tunnel(settings)
     with ExitStack() as stack:

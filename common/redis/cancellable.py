@@ -12,8 +12,11 @@ from redis.exceptions import ConnectionError as ConnectionLost
 
 
 def make_cancellable(pool: ConnectionPool) -> None:
-    """Have a connection pool make connections that raise any cancellation that a send has swallowed."""
-    base: type[Connection] = pool.connection_class  # type: ignore[assignment]
+    pool.connection_class = cancellable(pool.connection_class)  # type: ignore[arg-type]
+
+
+def cancellable(base: type[Connection]) -> type[Connection]:
+    """Derive a class of connections that raise any cancellation that a send has swallowed."""
 
     class Cancellable(base):  # type: ignore[valid-type,misc]
         async def send_packed_command(self, *arguments: Any, **options: Any) -> None:
@@ -29,4 +32,4 @@ def make_cancellable(pool: ConnectionPool) -> None:
                     await self.disconnect(nowait=True)  # or the reply would go to the next caller
                     raise asyncio.CancelledError
 
-    pool.connection_class = Cancellable
+    return Cancellable

@@ -20,7 +20,7 @@ from redis.exceptions import AuthenticationError, RedisError, ResponseError
 from redis.exceptions import ConnectionError as ConnectionLost
 from redis.exceptions import TimeoutError as RedisTimeout
 
-from common.redis.cancellable import make_cancellable
+from common.redis.cancellable import cancellable
 from common.redis.failover import follow_master
 from common.redis.pool import FairPool
 
@@ -67,14 +67,13 @@ class Cluster:
         self._seeds = [(seed.hostname or "", seed.port or DEFAULT_PORT) for seed in seeds]
         self._nodes = deque(self._seeds)  # in the order in which they are asked
         self._options: dict[str, Any] = options | dict(parse_url(f"redis://{credentials}@/?{parts.query}"))
-        self._connection_class = SSLConnection if parts.scheme.startswith("rediss") else Connection
+        self._connection_class = cancellable(SSLConnection if parts.scheme.startswith("rediss") else Connection)
 
     def client_for(self, slot: int) -> SlotClient:
         if slot not in self.clients:
             retry = _WaitForMigration(NoBackoff(), 1, (ConnectionLost,))
             pool = FairPool(connection_class=self._connection_class_for(slot), **self._options | {"retry": retry})
             follow_master(pool)
-            make_cancellable(pool)
             self.clients[slot] = SlotClient(connection_pool=pool)
             self.clients[slot].owner = self
         return self.clients[slot]
@@ -132,13 +131,8 @@ class Cluster:
         timeouts = {"socket_timeout": LOOKUP_TIMEOUT_S, "socket_connect_timeout": LOOKUP_TIMEOUT_S}
         options: dict[str, Any] = self._options | timeouts | {"host": host, "port": port}
         connection = self._connection_class(**options)
-        task = asyncio.current_task()
-        assert task
-        num_cancels = task.cancelling()
         try:
             await connection.send_command("CLUSTER", "SLOTS")
-            if task.cancelling() > num_cancels:  # see cancellable.py
-                raise asyncio.CancelledError
             return await connection.read_response()
         finally:
             await connection.disconnect(nowait=True)

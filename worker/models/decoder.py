@@ -255,7 +255,8 @@ class Decoder:
         if not kernels.shard.all_reduce_min(int(cause is None)):
             raise StartupError(f"its weights cannot be put on the device: {cause or 'another shard has failed'}")
 
-        stale = [options for options in self._passes if options[1]]  # their recordings point at the old weights
+        # The recordings of passes with LoRA point at the old weights.
+        stale = [(has_embeddings, lora_blocks) for has_embeddings, lora_blocks in self._passes if lora_blocks]
         kernels.forget([self._passes.pop(options) for options in stale])
         self.memory.lora_batch = lora_batch
         for projection, lora in zip(projections, loras, strict=True):

@@ -46,7 +46,7 @@ class OpenAiReplyFormat(ReplyFormat, frozen=True, kw_only=True):
         raise NotImplementedError
 
     def num_generated(self, last: Token) -> int:
-        return last.position + 1
+        return last.position + 1 if self.has_output else 0
 
     def result(self, job_id: str, sequences: Sequence[Sequence[Token]]) -> Json:
         writers = [self.writer(job_id, index) for index in range(len(sequences))]

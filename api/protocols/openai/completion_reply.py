@@ -24,9 +24,6 @@ class CompletionReplyFormat(OpenAiReplyFormat, frozen=True, tag="completion"):
     def has_output(self) -> bool:
         return not self.mute
 
-    def num_generated(self, last: Token) -> int:
-        return 0 if self.mute else last.position + 1
-
     def text(self, tokens: Sequence[Token]) -> str:
         if self.mute:
             return ""

@@ -58,11 +58,6 @@ def _read_adapters(checkpoint: Checkpoint, settings: WorkerSettings) -> dict[str
     files = {}
     for name, model_id, revision in settings.adapters:
         adapter = Checkpoint.find_adapter(model_id, revision)
-        if adapter.folder.samefile(checkpoint.folder):
-            raise StartupError(
-                f"the adapter {name} is already merged into {checkpoint.model_id}: "
-                "leave it out of --lora-adapters, or give --model-id a folder that has only its base"
-            )
         files[name] = read_adapter_files(adapter, checkpoint)
     return files
 

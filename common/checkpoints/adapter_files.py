@@ -16,6 +16,11 @@ VOCABULARY_FILES = "tokenizer.json", "tokenizer*.model", "vocab.*", "*.tiktoken"
 
 def read_adapter_files(adapter: Checkpoint, base: Checkpoint) -> AdapterFiles:
     """Read an adapter's own files. Refuse it if its token ids are not those of `base`, the model that is served."""
+    if adapter.folder.samefile(base.folder):
+        raise StartupError(
+            f"the adapter {adapter.model_id} is already merged into the model: "
+            "leave it out, or give --model-id a folder that has only its base"
+        )
     with reading(f"the adapter {adapter.model_id}"):
         special_tokens, tokenizer_eos_ids = _read_tokens(adapter, base)
         generation_config = adapter.settings("generation_config.json")

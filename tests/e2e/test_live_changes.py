@@ -156,3 +156,13 @@ def test_a_revision_rolls_out_under_its_name_and_no_request_fails(cluster, tmp_p
     assert new_api.http.get(batch_path).json()["request_counts"]["completed"] == 60
     assert len(run_batch(new_api, 1)) == 1
     assert new_api.http.get("/usage").json()["tenants"]["default"]["models"].keys() == {"chat"}
+
+
+def test_the_adapter_that_is_the_model_is_not_applied_twice(cluster, tmp_path, texts):
+    cluster.settings["model_id"] = str(tmp_path / "adapters/poet")
+    cluster.worker()
+    api = cluster.api()
+    response = api.http.post("/adapters", json={"name": "again", "source": "poet"})
+    assert response.status_code == 422
+    assert "already merged" in response.json()["error"]
+    assert text_of(api, "tgi") == texts["poet"]

@@ -78,6 +78,12 @@ class Cluster:
             self.clients[slot].owner = self
         return self.clients[slot]
 
+    async def node_infos(self) -> list[dict[str, Any]]:
+        """Read the INFO of each known node that answers. Replicas count, since any may become a master."""
+        replies = await asyncio.gather(*(self._ask(address, "INFO") for address in self._nodes), return_exceptions=True)
+        parse: Any = self.client_for(slot=0).response_callbacks["INFO"]
+        return [parse(reply) for reply in replies if not isinstance(reply, BaseException)]
+
     def _connection_class_for(self, slot: int) -> type[Connection]:
         cluster = self
         connections: WeakSet[Connection] = WeakSet()
@@ -112,7 +118,7 @@ class Cluster:
         failure: RedisError = ConnectionLost(f"no node serves slot {slot}")
         for address in list(self._nodes):
             try:
-                ranges = await self._ask_for_slots(address)
+                ranges = await self._ask(address, "CLUSTER", "SLOTS")
             except AuthenticationError:
                 raise
             except (ConnectionLost, RedisTimeout) as error:
@@ -126,13 +132,13 @@ class Cluster:
                 self._nodes.rotate(-1)
         raise failure
 
-    async def _ask_for_slots(self, address: Address) -> Any:
+    async def _ask(self, address: Address, *command: str) -> Any:
         host, port = address
         timeouts = {"socket_timeout": LOOKUP_TIMEOUT_S, "socket_connect_timeout": LOOKUP_TIMEOUT_S}
         options: dict[str, Any] = self._options | timeouts | {"host": host, "port": port}
         connection = self._connection_class(**options)
         try:
-            await connection.send_command("CLUSTER", "SLOTS")
+            await connection.send_command(*command)
             return await connection.read_response()
         finally:
             await connection.disconnect(nowait=True)

@@ -17,7 +17,7 @@ from redis.exceptions import ConnectionError as ConnectionLost
 
 from common.errors import StartupError, first_line
 from common.redis.cancellable import make_cancellable
-from common.redis.cluster import Cluster, is_cluster
+from common.redis.cluster import Cluster, SlotClient, is_cluster
 from common.redis.failover import IsReplica, follow_master
 from common.redis.pool import FairPool
 from common.redis.sentinel import sentinel_pool
@@ -45,14 +45,17 @@ async def connect(url: str | None) -> Redis:
     }
     try:
         redis = _open(url, options | _tls_options(url))
-        info = await redis.info()
+        infos = [await redis.info()]
+        if isinstance(redis, SlotClient):
+            infos += await redis.owner.node_infos()
     except (ValueError, TypeError) as error:
         raise StartupError("--redis-url is malformed: write it like redis://:password@host:6379/0") from error
     except RedisError as error:
         raise StartupError(f"Redis at {_address(url)} {_explain(error)}") from error
-    if problem := _why_unfit(info, is_cluster(redis)):
-        await redis.aclose()
-        raise StartupError(f"Redis at {_address(url)} {problem}")
+    for info in infos:
+        if problem := _why_unfit(info, is_cluster(redis)):
+            await redis.aclose()
+            raise StartupError(f"Redis at {_address(url)} {problem}")
     return redis
 
 

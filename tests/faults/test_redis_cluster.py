@@ -188,3 +188,18 @@ def test_made_up_ids_open_no_connections(cluster, nodes):
 async def test_the_wrong_scheme_is_named():
     with RedisCluster(replicas=False) as nodes, pytest.raises(StartupError, match=r"part of a cluster.*redis\+cluster"):
         await connect(f"redis://127.0.0.1:{nodes.masters[0].port}")
+
+
+async def test_any_node_that_evicts_is_refused_but_a_dead_one_is_not(nodes):
+    def lists_all_replicas():  # Redis hides one until it has replicated something
+        return all(replicas for _, _, _, *replicas in nodes.masters[0].cluster("SLOTS"))
+
+    eventually(lists_all_replicas)
+    for node in nodes.nodes:
+        node.client.config_set("maxmemory", "1gb", "maxmemory-policy", "allkeys-lru")
+        with pytest.raises(StartupError, match="maxmemory-policy from allkeys-lru to noeviction"):
+            await connect(nodes.url)
+        node.client.config_set("maxmemory-policy", "noeviction")
+    nodes.replicas[0].kill()
+    async with await connect(nodes.url) as redis:
+        assert await redis.ping()
